@@ -1,0 +1,113 @@
+"""What a built network says about itself. The field names are those of the HTTP interface."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+
+class _Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
+
+
+class Quantization(_Frozen):
+    """real = scale * (stored - zero_point)"""
+
+    scale: float
+    zero_point: int
+
+
+class TensorInfo(_Frozen):
+    name: str
+    dtype: str
+    """A NumPy name or `string`; or `sequence<T>`, `optional<T>` or `map<K,T>` of those."""
+    shape: list[int | str | None] | None
+    """A size, a name or null for each dimension. Null when the model gives no rank."""
+    quantization: Quantization | None = None
+
+
+class LayerInfo(_Frozen):
+    name: str
+    op: str
+    backend: str
+    dtype: str
+    """The type in which the layer reads its first data input (its output's, if it has none)."""
+    output_dtype: str
+    weight_dtype: str | None
+    kernel: str
+    partition: int
+    inputs: list[str]
+    outputs: list[str]
+    sources: list[str]
+    """The nodes of the uploaded model that this layer stands for."""
+    reason: str | None
+    """Why the layer is not in the requested dtype or on the first-choice backend."""
+
+
+class Summary(_Frozen):
+    partitions: int
+    weight_bytes_before: int
+    weight_bytes_after: int
+    weight_bytes_by_dtype: dict[str, int]
+
+
+class OutputAccuracy(_Frozen):
+    """One output against the unmodified model's. A measure that is not finite is null."""
+
+    relative_error: float | None
+    max_abs_error: float | None
+    cosine: float | None
+    worst_sample: int
+    top1_agreement: float | None
+    """Given for outputs that look like class scores."""
+
+
+class SampledInput(_Frozen):
+    shapes: list[list[int]]
+    min: float | None
+    max: float | None
+
+
+class RaisedLayer(_Frozen):
+    """A layer that the samples showed must stay in float32."""
+
+    name: str
+    sources: list[str]
+    reason: str
+    cost: float | None
+    """The error with this layer alone lowered; null when it is not finite or was not measured."""
+
+
+class Accuracy(_Frozen):
+    samples: Literal["uploaded", "synthetic", "none"]
+    relative_error: float | None
+    """That of the worst output."""
+    max_error: float | None
+    outputs: dict[str, OutputAccuracy]
+    inputs: dict[str, SampledInput]
+    raised: list[RaisedLayer]
+
+
+class Batching(_Frozen):
+    """Whether requests may be merged along dimension 0 of every input, and split along that of every output."""
+
+    safe: bool
+    reason: str | None
+
+
+class Description(_Frozen):
+    options: dict[str, Any]
+    inputs: list[TensorInfo]
+    outputs: list[TensorInfo]
+    layers: list[LayerInfo]
+    summary: Summary
+    accuracy: Accuracy
+    batching: Batching
+    warnings: list[str]
+
+
+class BackendInfo(_Frozen):
+    id: str
+    available: bool
+    reason: str | None
+    dtypes: list[str]
+    device: str

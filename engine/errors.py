@@ -1,0 +1,62 @@
+"""Everything the engine raises on purpose. `code` is a stable, machine-readable name for the fault."""
+
+import difflib
+from collections.abc import Iterable
+from typing import ClassVar
+
+
+class EngineError(Exception):
+    code: ClassVar[str] = "build_failed"
+
+
+class InvalidOptions(EngineError):
+    code = "invalid_options"
+
+
+class ConflictingPrecision(InvalidOptions):
+    code = "conflicting_precision"
+
+
+class NoBackend(EngineError):
+    code = "no_backend"
+
+
+class InvalidModel(EngineError):
+    code = "invalid_model"
+
+
+class UnsupportedLayer(EngineError):
+    code = "unsupported_layer"
+
+
+class BuildFailed(EngineError):
+    code = "build_failed"
+
+
+class InvalidInput(EngineError):
+    code = "invalid_input"
+
+
+class TooLarge(EngineError):
+    """A model, or the memory that one run needs, is over a limit."""
+
+    code = "too_large"
+
+
+class Cancelled(EngineError):
+    """A run was stopped through its `RunControl`."""
+
+    code = "deadline_exceeded"
+
+
+class DamagedNetwork(EngineError):
+    """Saved files are incomplete, altered, or from another engine or CPU. Build the network again."""
+
+    code = "overloaded"
+
+
+def did_you_mean(name: str, candidates: Iterable[str]) -> str:
+    """A sentence to append to an error about a misspelt name; empty when there is nothing to offer."""
+    by_lowercase = {candidate.lower(): candidate for candidate in candidates}
+    nearest = difflib.get_close_matches(name.lower()[:200], by_lowercase, n=1, cutoff=0.0)
+    return f' Did you mean "{by_lowercase[nearest[0]]}"?' if nearest else ""

@@ -1,0 +1,134 @@
+"""What a user may ask of the optimizer, and the defaults that follow from it."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    ModelWrapValidatorHandler,
+    StrictBool,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from engine.errors import ConflictingPrecision, InvalidOptions, did_you_mean
+
+BACKEND_IDS = ("GpuAcc", "CpuAcc", "CpuOrt", "CpuRef")
+DEFAULT_MAX_ERROR = {"float16": 0.01, "bfloat16": 0.05, "int8": 0.15}
+DEFAULT_SCOPE: dict[str, "Scope"] = {"float16": "network", "bfloat16": "matmul"}
+
+Scope = Literal["network", "matmul", "weights"]
+
+
+class Options(BaseModel):
+    """Optimizer options. A selector is an operator type, or a glob on layer or source-node names."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+
+    reduce_fp32_to_fp16: StrictBool = False
+    """Lower to float16."""
+    reduce_fp32_to_bf16: StrictBool = False
+    """Lower to bfloat16. Cannot be combined with `reduce_fp32_to_fp16`."""
+    scope: Scope | None = None
+    """What is lowered. The default is `network` for fp16 and `matmul` for bf16."""
+    hybrid_int8: StrictBool = False
+    """Store FullyConnected weights as int8. Combines with either reduction."""
+    backends: list[str] | None = None
+    """Backends in order of preference. The default is every available one."""
+    pin_backends: dict[str, str] = Field(default_factory=dict)
+    """Selector to the backend that is tried first. A name beats an operator type."""
+    keep_fp32: list[str] = Field(default_factory=list)
+    """Selectors of layers that stay in float32."""
+    guard: StrictBool = True
+    """False applies the rewrite literally: no protective rules, no search, no float32 rerun."""
+    max_error: Annotated[float, Field(strict=True, ge=0, allow_inf_nan=False)] | None = None
+    """Limit on each output's relative L2 error. Defaults: 0.01 fp16, 0.05 bf16, 0.15 hybrid."""
+
+    @property
+    def target(self) -> str | None:
+        """The 16-bit dtype that was asked for."""
+        if self.reduce_fp32_to_fp16:
+            return "float16"
+        return "bfloat16" if self.reduce_fp32_to_bf16 else None
+
+    @property
+    def effective_scope(self) -> Scope | None:
+        return (self.scope or DEFAULT_SCOPE[self.target]) if self.target else None
+
+    @property
+    def effective_max_error(self) -> float | None:
+        return self._default_max_error() if self.max_error is None else self.max_error
+
+    def changed(self) -> dict[str, Any]:
+        """The options that differ from their documented defaults, in one canonical spelling.
+
+        Network ids hash this, so its result for given options must never change.
+        """
+        changed = self.model_dump(exclude_defaults=True)
+        if self.target is None or self.scope == DEFAULT_SCOPE[self.target]:
+            changed.pop("scope", None)
+        if self.max_error == self._default_max_error():
+            changed.pop("max_error", None)
+        if self.keep_fp32:
+            changed["keep_fp32"] = sorted(set(self.keep_fp32))
+        if self.pin_backends:
+            changed["pin_backends"] = dict(sorted(self.pin_backends.items()))
+        return changed
+
+    def shown(self) -> dict[str, Any]:
+        """`changed()`, with the scope spelt out."""
+        return self.changed() | ({"scope": self.effective_scope} if self.target else {})
+
+    def _default_max_error(self) -> float | None:
+        asked = (self.target, "int8" if self.hybrid_int8 else None)
+        return max((DEFAULT_MAX_ERROR[dtype] for dtype in asked if dtype), default=None)
+
+    @field_validator("backends")
+    @classmethod
+    def _known_backends(cls, names: list[str] | None) -> list[str] | None:
+        if names is None:
+            return None
+        if not names:
+            raise InvalidOptions(
+                f'"backends" is empty. Leave it out, or list some of {", ".join(BACKEND_IDS)}.'
+            )
+        return list(dict.fromkeys(_backend_id(name) for name in names))
+
+    @field_validator("pin_backends")
+    @classmethod
+    def _known_pins(cls, pins: dict[str, str]) -> dict[str, str]:
+        return {selector: _backend_id(name) for selector, name in pins.items()}
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _explain_faults(cls, given: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        if not isinstance(given, Mapping | Options):
+            raise InvalidOptions('options must be a JSON object, such as {"reduce_fp32_to_bf16": true}.')
+        try:
+            options = validate(given)
+        except ValidationError as error:
+            raise InvalidOptions(" ".join(_explain(fault) for fault in error.errors()[:5])) from None
+        if options.reduce_fp32_to_fp16 and options.reduce_fp32_to_bf16:
+            raise ConflictingPrecision(
+                "reduce_fp32_to_fp16 and reduce_fp32_to_bf16 cannot both be true. Choose one of them."
+            )
+        return options
+
+
+def _backend_id(name: str) -> str:
+    for known in BACKEND_IDS:
+        if known.lower() == name.lower():
+            return known
+    raise InvalidOptions(
+        f'unknown backend "{name}"; the backends are {", ".join(BACKEND_IDS)}.{did_you_mean(name, BACKEND_IDS)}'
+    )
+
+
+def _explain(fault: Mapping[str, Any]) -> str:
+    name = ".".join(str(part) for part in fault["loc"])
+    if fault["type"] == "extra_forbidden":
+        return f'unknown option "{name}".{did_you_mean(name, Options.model_fields)}'
+    return f'option "{name}" is {fault["input"]!r:.80}: {fault["msg"].replace("Input", "it", 1)}.'
