@@ -1,0 +1,184 @@
+"""Walks a file's operators, applies each one's rule, and wraps the result as an ONNX model."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from engine.errors import InvalidModel, TooLarge
+from engine.importers.tflite import inference, reader
+from engine.importers.tflite.contents import Operator, Subgraph, Tensor
+from engine.importers.tflite.graph import Graph, Names
+from engine.importers.tflite.layout import ready_for
+from engine.importers.tflite.operation import Operation
+from engine.importers.tflite.operators import RULES
+from engine.importers.tflite.support import survey
+from engine.importers.tflite.values import FLOAT32, Malformed, Unsupported, Value, constant, refined
+
+MAX_CALL_DEPTH = 16
+MAX_OPERATORS = 1_000_000
+
+
+def convert(data: bytes) -> onnx.ModelProto:
+    """The file's first subgraph, in standard ONNX operators.
+
+    Raises InvalidModel for a damaged file, and one UnsupportedLayer for all that cannot be converted.
+    """
+    subgraphs = reader.read(data)
+    main = subgraphs[0]
+    graph = Graph(Names())
+    # The model's inputs and outputs choose first, so that they keep their names when others share them.
+    labels = {tensor: graph.names.unique(tensor.name) for tensor in dict.fromkeys(main.inputs + main.outputs)}
+    inputs = {
+        tensor: graph.new_input(tensor.dtype, tensor.shape, labels[tensor])
+        for tensor in dict.fromkeys(main.inputs)
+    }
+    converter = _Converter(subgraphs)
+    with np.errstate(all="ignore"):
+        results = converter.walk(main, graph, [inputs[tensor] for tensor in main.inputs], labels)
+    converter.refusals.raise_if_any()
+
+    for tensor, info in zip(inputs, graph.draft.inputs, strict=True):
+        _show_quantization(tensor, info)
+    for tensor, result in dict(zip(main.outputs, results, strict=True)).items():
+        _add_output(graph, tensor, labels[tensor], result)
+    model = onnx.ModelProto(ir_version=inference.IR_VERSION, producer_name="narrowcast")
+    model.opset_import.append(helper.make_opsetid("", inference.OPSET))
+    graph.draft.assemble("main", model.graph)
+    return model
+
+
+def _add_output(graph: Graph, tensor: Tensor, name: str, result: Value) -> None:
+    draft = graph.draft
+    with graph.labelled(graph.names.unique(f"{name}/output")):
+        value = graph.materialize(result.raw)
+        if value.name != name or value.constant is not None:
+            is_taken = any(output.name == value.name for output in draft.outputs)
+            if is_taken or value.constant is not None or draft.producer(value.name) is None:
+                value = graph.emit("Identity", value)
+            for other in [other for other, alias in draft.aliases.items() if alias == name]:
+                del draft.aliases[other]
+            draft.aliases[value.name] = name
+    draft.outputs.append(inference.value_info(value.name, value))
+    _show_quantization(tensor, draft.outputs[-1])
+
+
+def _show_quantization(tensor: Tensor, info: onnx.ValueInfoProto) -> None:
+    if tensor.quantization and tensor.quantization.axis is None:
+        info.metadata_props.add(key="scale", value=repr(tensor.quantization.scales[0]))
+        info.metadata_props.add(key="zero_point", value=str(tensor.quantization.zero_points[0]))
+
+
+class _Converter:
+    def __init__(self, subgraphs: Sequence[Subgraph]) -> None:
+        self.refusals = survey(subgraphs)
+        self._subgraphs = subgraphs
+        self._stack: list[Subgraph] = []
+        self._converted = 0
+
+    def walk(
+        self,
+        subgraph: Subgraph,
+        graph: Graph,
+        inputs: Sequence[Value],
+        labels: dict[Tensor, str] | None = None,
+    ) -> list[Value]:
+        if subgraph in self._stack:
+            raise Malformed("its subgraph calls itself")
+        if len(inputs) != len(subgraph.inputs):
+            raise Malformed(f"it gives {len(inputs)} inputs to a subgraph that takes {len(subgraph.inputs)}")
+        self._converted += len(subgraph.operators)
+        if len(self._stack) > MAX_CALL_DEPTH or self._converted > MAX_OPERATORS:
+            raise TooLarge(
+                f"the model has over {MAX_OPERATORS} operators, or subgraphs over {MAX_CALL_DEPTH} deep."
+            )
+        self._stack.append(subgraph)
+        try:
+            return self._walk(subgraph, graph, inputs, labels or {})
+        finally:
+            self._stack.pop()
+
+    def _walk(
+        self, subgraph: Subgraph, graph: Graph, inputs: Sequence[Value], labels: dict[Tensor, str]
+    ) -> list[Value]:
+        readers: dict[Tensor, list[Operator]] = defaultdict(list)
+        for operator in subgraph.operators:
+            for tensor in filter(None, operator.inputs):
+                readers[tensor].append(operator)
+        values = {}
+        for tensor, value in zip(subgraph.inputs, inputs, strict=True):
+            value = replace(value, quantization=tensor.quantization or value.quantization)
+            with graph.labelled(graph.names.unique(f"{tensor.name}/layout")):
+                values[tensor] = ready_for(graph, value, readers[tensor])  # Once, for all of its readers.
+
+        for operator in subgraph.operators:
+            for tensor in operator.outputs:
+                if tensor in values:
+                    raise reader.damaged(f'tensor "{tensor.name}" is written twice')
+                labels[tensor] = labels.get(tensor) or graph.names.unique(tensor.name)
+            results = None
+            if operator.outputs and operator not in self.refusals:
+                operands = [self._value(tensor, values) if tensor else None for tensor in operator.inputs]
+                with graph.labelled(labels[operator.outputs[0]]):
+                    results = self._apply(
+                        Operation(graph, operator, operands, readers, self._subgraphs, self.walk)
+                    )
+            # Past a refusal the walk goes on with stand-ins, only to find the other refusals.
+            for tensor, value in zip(
+                operator.outputs, results or map(_stand_in, operator.outputs), strict=True
+            ):
+                values[tensor] = value
+                if graph.draft.producer(value.name) and value.constant is None and not value.is_transposed:
+                    graph.draft.aliases.setdefault(value.name, labels[tensor])
+        return [self._value(tensor, values) for tensor in subgraph.outputs]
+
+    def _value(self, tensor: Tensor, values: dict[Tensor, Value]) -> Value:
+        if tensor in values:
+            return values[tensor]
+        if tensor.data is not None:
+            return replace(constant(tensor.data, name=tensor.name), quantization=tensor.quantization)
+        if tensor.is_variable or tensor.unsupported:
+            return _stand_in(tensor)
+        raise reader.damaged(
+            f'tensor "{tensor.name}" is read, but has no data and no earlier operator writes it'
+        )
+
+    def _apply(self, op: Operation) -> list[Value] | None:
+        operator = op.operator
+        try:
+            returned = RULES[operator.name](op)
+            results = [returned] if isinstance(returned, Value) else returned
+            if len(results) != len(operator.outputs):
+                raise Malformed(f"it lists {len(operator.outputs)} outputs but has {len(results)}")
+            return [_as_declared(op.graph, *pair) for pair in zip(results, operator.outputs, strict=True)]
+        except Unsupported as variant:
+            self.refusals.add(operator, f"{operator.name} {variant}")
+        except (Malformed, ArithmeticError, LookupError, ValueError) as fault:
+            if not self.refusals:  # Otherwise a stand-in may be to blame.
+                cause = fault if isinstance(fault, Malformed) else f"its operands do not fit ({fault})"
+                raise InvalidModel(f'{operator.name} "{op.output.name}" is not valid: {cause}.') from fault
+        return None
+
+
+def _stand_in(tensor: Tensor) -> Value:
+    return replace(Value.named(tensor.name, tensor.dtype, tensor.shape), quantization=tensor.quantization)
+
+
+def _as_declared(graph: Graph, value: Value, tensor: Tensor) -> Value:
+    """A rule's result in the tensor's type. This is what requantises after each operator."""
+    if tensor.dtype == np.complex64:
+        return value
+    if tensor.quantization is None:
+        value = graph.dequantize(value) if tensor.dtype == FLOAT32 else value.raw
+    elif value.quantization is None and value.dtype == tensor.dtype:
+        value = replace(value, quantization=tensor.quantization)
+    elif (value.dtype, value.quantization) != (tensor.dtype, tensor.quantization):
+        value = graph.quantize(value, tensor.dtype, tensor.quantization)
+    if value.dtype != tensor.dtype:
+        raise Malformed(f"it gives {value.dtype}, but its output is declared as {tensor.dtype}")
+    if value.constant is not None and not value.name:
+        value = replace(value, name=tensor.name)
+    return replace(value, shape=refined(value.shape, tensor.signature))

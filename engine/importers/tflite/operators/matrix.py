@@ -1,0 +1,78 @@
+"""Matrix products.
+
+Constant int8 weights beside float data come out as DequantizeLinear -> MatMul, with the file's own
+integers and scales. That is the form which the engine runs on its hybrid kernel.
+"""
+
+import numpy as np
+
+from engine.importers.tflite.layout import reshape, reshape_to
+from engine.importers.tflite.operation import Operation, Rule
+from engine.importers.tflite.operators.activations import activated
+from engine.importers.tflite.sizes import size_of
+from engine.importers.tflite.values import Malformed, Unsupported, Value, show
+from tflite import FullyConnectedOptionsWeightsFormat as WeightsFormat
+
+
+def bias_of(op: Operation, index: int, x: Value, count: int | None) -> list[Value]:
+    """The bias as a vector, in a list that is empty when there is none."""
+    if not op.has(index):
+        return []
+    bias = op.input(index)
+    bias = op.graph.cast(bias if x.quantization else bias.as_float(), x.real_dtype)
+    return [reshape(op.graph, bias, (count,))]
+
+
+def _multiply(op: Operation, x: Value, weights: Value) -> Value:
+    quantization = weights.quantization
+    is_hybrid = (
+        x.quantization is None
+        and quantization is not None
+        and weights.constant is not None
+        and weights.dtype == np.int8
+        and weights.rank == 2
+        and quantization.axis in (None, 1)
+        and not any(quantization.zero_points)
+    )
+    y = op.graph.emit("MatMul", x, weights if is_hybrid or x.quantization else weights.as_float())
+    if (
+        is_hybrid
+        and op.options.flag("asymmetric_quantize_inputs")
+        and (node := op.graph.draft.producer(y.name))
+    ):
+        node.metadata_props.add(key="asymmetric_inputs", value="true")
+    return y
+
+
+def fully_connected(op: Operation) -> Value:
+    if op.options.integer("weights_format") != WeightsFormat.DEFAULT:
+        raise Unsupported("with shuffled weights")
+    x = op.input(0)
+    weights = op.weights(1, x)
+    if weights.rank != 2 or 0 in weights.shape:
+        raise Malformed(f"its weights are shaped {show(weights.shape)}; expected [outputs, inputs]")
+    if not op.options.flag("keep_num_dims") and (x.rank != 2 or x.shape[1] != weights.shape[1]):
+        x = reshape_to(op.graph, x, [-1, size_of(op.graph, weights, 1)])
+    y = _multiply(op, x, weights.transposed((1, 0)))
+    for bias in bias_of(op, 2, x, weights.shape[0]):
+        y = op.graph.emit("Add", y, bias)
+    return activated(op, y)
+
+
+def batch_matmul(op: Operation) -> Value:
+    x = op.input(0)
+    y = op.weights(1, x)
+    if min(x.rank, y.rank) < 2:
+        raise Malformed(f"it needs matrices, not {show(x.shape)} and {show(y.shape)}")
+    if y.constant is not None and set(y.shape[:-2]) == {1} and y.rank <= x.rank:
+        y = reshape(op.graph, y, y.shape[-2:])  # One matrix for the whole batch is a FullyConnected.
+    x, y = (
+        value.transposed((*range(value.rank - 2), value.rank - 1, value.rank - 2))
+        if op.options.flag(flag)
+        else value
+        for value, flag in ((x, "adj_x"), (y, "adj_y"))
+    )
+    return _multiply(op, x, y)
+
+
+RULES: dict[str, Rule] = {"BATCH_MATMUL": batch_matmul, "FULLY_CONNECTED": fully_connected}
