@@ -35,6 +35,10 @@ def _concatenate(inputs: Sequence[Partial], attributes: Mapping[str, Any]) -> An
     return np.ma.array(np.concatenate([part.data for part in inputs], attributes["axis"]), mask=mask)
 
 
+def _range(inputs: Sequence[Partial], _: Mapping[str, Any]) -> Any:
+    return None if any(map(np.ma.is_masked, inputs)) else np.array(range(*map(int, inputs)))
+
+
 def _divide(inputs: Sequence[Partial], _: Mapping[str, Any]) -> Any:
     dividend, divisor = inputs
     return np.sign(dividend) * np.sign(divisor) * (abs(dividend) // abs(divisor))
@@ -53,6 +57,7 @@ FOLDS: dict[str, Fold] = {
     "Min": lambda inputs, _: np.ma.minimum(*inputs),
     "Concat": _concatenate,
     "Gather": _gather,
+    "Range": _range,
     "Slice": _slice,
     "Cast": _unchanged,
     "Reshape": _unchanged,
@@ -81,5 +86,5 @@ def fold(
     if folded is None:
         return None
     # Built anew because arithmetic on scalars returns bare numbers, or the untyped `masked`.
-    elements = np.asarray(np.ma.filled(folded, 0)).astype(result.dtype).reshape(blank.shape)
-    return np.ma.array(elements, mask=np.ma.getmaskarray(folded).reshape(blank.shape))
+    numbers = np.asarray(np.ma.filled(folded, 0)).astype(result.dtype).reshape(blank.shape)
+    return np.ma.array(numbers, mask=np.ma.getmaskarray(folded).reshape(blank.shape))

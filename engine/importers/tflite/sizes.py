@@ -1,12 +1,15 @@
 """Arithmetic on sizes that may be dynamic. Written once, it folds to numbers wherever they are static."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from engine.importers.tflite.graph import Graph, with_elements
-from engine.importers.tflite.values import INT64, Shape, Unsupported, Value, ints
+from engine.importers.tflite.values import INT64, Malformed, Shape, Unsupported, Value, ints, show
+
+MAX_SIZES = 4096  # The longest such list is the lengths of a split.
 
 
 @dataclass(frozen=True)
@@ -64,12 +67,13 @@ def shape_of(graph: Graph, value: Value) -> Value:
 
 def elements(graph: Graph, tensor: Value) -> list[Size]:
     """Each element of a small integer tensor, in row-major order."""
+    if None in tensor.shape:
+        raise Unsupported("whose rank is known only at run time")
+    count = math.prod(size or 0 for size in tensor.shape)
+    if count > MAX_SIZES:
+        raise Malformed(f"a tensor shaped {show(tensor.shape)} stands where a few sizes belong")
     if tensor.constant is not None:
         return [Size(graph, ints([number])) for number in tensor.constant.reshape(-1)]
-    sizes = [size for size in tensor.shape if size is not None]
-    if len(sizes) != tensor.rank:
-        raise Unsupported("whose rank is known only at run time")
-    count = int(np.prod(sizes))
     flat = graph.cast(graph.reinterpret(tensor, (count,)), INT64)
     return [Size(graph, graph.emit("Gather", flat, ints([index]), axis=0)) for index in range(count)]
 
