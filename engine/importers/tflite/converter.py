@@ -108,6 +108,8 @@ class _Converter:
         for operator in subgraph.operators:
             for tensor in filter(None, operator.inputs):
                 readers[tensor].append(operator)
+            for tensor in operator.outputs:  # Before any made-up name can take one of the file's.
+                labels[tensor] = labels.get(tensor) or graph.names.unique(tensor.name)
         values = {}
         for tensor, value in zip(subgraph.inputs, inputs, strict=True):
             value = replace(value, quantization=tensor.quantization or value.quantization)
@@ -118,7 +120,6 @@ class _Converter:
             for tensor in operator.outputs:
                 if tensor in values:
                     raise reader.damaged(f'tensor "{tensor.name}" is written twice')
-                labels[tensor] = labels.get(tensor) or graph.names.unique(tensor.name)
             results = None
             if operator.outputs and operator not in self.refusals:
                 operands = [self._value(tensor, values) if tensor else None for tensor in operator.inputs]
