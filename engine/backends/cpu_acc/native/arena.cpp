@@ -1,0 +1,94 @@
+#include "arena.h"
+
+#include <sys/mman.h>
+
+#include <bit>
+#include <cstdlib>
+#include <mutex>
+
+#include "tensor.h"
+
+namespace narrowcast {
+namespace {
+
+constexpr int64_t kKeptBytes = int64_t{128} << 20;
+constexpr size_t kKeptArenas = 8;
+constexpr int64_t kHugePage = int64_t{2} << 20;
+
+std::mutex spare_mutex;
+// Never destroyed: a daemon thread may still be running when the process exits.
+auto& spare_arenas = *new std::vector<std::unique_ptr<Arena>>;
+
+// Four sizes to each doubling, so that requests of ever-changing length meet the same blocks.
+int64_t size_class(int64_t bytes) {
+#if defined(__SANITIZE_ADDRESS__)
+    return bytes + (bytes == 0);  // Slack would hide overruns.
+#else
+    return bytes <= 256 ? 256 : round_up(bytes, std::bit_floor(static_cast<uint64_t>(bytes)) / 4);
+#endif
+}
+
+}  // namespace
+
+void* allocate_aligned(int64_t bytes) {
+    const bool huge = bytes >= 2 * kHugePage;
+    void* memory = nullptr;
+    if (posix_memalign(&memory, huge ? kHugePage : 64, bytes + (bytes == 0)) != 0)
+        throw OverLimit("there is no memory for a tensor of " + std::to_string(bytes) + " bytes");
+#if defined(MADV_HUGEPAGE)
+    if (huge) madvise(memory, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+#endif
+    return memory;
+}
+
+Arena::Lease Arena::lease(int64_t limit) {
+    std::lock_guard lock(spare_mutex);
+    if (spare_arenas.empty()) spare_arenas.push_back(std::make_unique<Arena>());
+    Lease arena(spare_arenas.back().release());
+    spare_arenas.pop_back();
+    arena->limit_ = limit;
+    return arena;
+}
+
+void Arena::Return::operator()(Arena* arena) const {
+    std::unique_ptr<Arena> owned(arena);
+    owned->shrink_to(kKeptBytes);
+    std::lock_guard lock(spare_mutex);
+    if (spare_arenas.size() < kKeptArenas) spare_arenas.push_back(std::move(owned));
+}
+
+Arena::~Arena() { shrink_to(0); }
+
+std::shared_ptr<void> Arena::allocate(int64_t bytes) {
+    if (bytes > limit_ - in_use_)
+        throw OverLimit("the run needs " + std::to_string(in_use_ + bytes) + " bytes, over its limit of " +
+                        std::to_string(limit_));
+    Block block{nullptr, size_class(bytes)};
+    for (auto idle = idle_.end(); idle != idle_.begin() && !block.memory;)
+        if ((--idle)->bytes == block.bytes) {
+            block = *idle;
+            idle = idle_.erase(idle);
+        }
+    if (!block.memory) {
+        shrink_to(std::max(kKeptBytes, in_use_));
+        block.memory = allocate_aligned(block.bytes);
+    }
+    in_use_ += bytes;
+    return {block.memory, [this, block, bytes](void*) {
+                in_use_ -= bytes;
+                idle_.push_back(block);
+            }};
+}
+
+void Arena::shrink_to(int64_t idle_bytes) {
+    int64_t held = 0;
+    for (const Block& block : idle_) held += block.bytes;
+    auto oldest = idle_.begin();
+    for (; held > idle_bytes; ++oldest) {
+        held -= oldest->bytes;
+        free(oldest->memory);
+    }
+    idle_.erase(idle_.begin(), oldest);
+}
+
+}  // namespace narrowcast

@@ -1,0 +1,92 @@
+// The inner loops, as a table that exists once for each instruction set.
+//
+// This header is compiled with each set's flags, so it must hold no function that the linker could share.
+#pragma once
+
+#include <cstdint>
+
+namespace narrowcast {
+
+enum class DType : uint8_t { Float32, Float16, BFloat16, Int64, Int32, Int8, UInt8, Bool };
+
+enum class Unary : uint8_t {
+    Identity,
+    Abs,
+    Clip,
+    Erf,
+    Exp,
+    Gelu,
+    GeluTanh,
+    HardSigmoid,
+    HardSwish,
+    LeakyRelu,
+    Neg,
+    Reciprocal,
+    Relu,
+    Sigmoid,
+    Sqrt,
+    Tanh
+};
+
+enum class Binary : uint8_t { Add, Sub, Mul, Div, Min, Max };
+
+struct Activation {
+    Unary kind = Unary::Identity;
+    float alpha = 0, beta = 0;
+};
+
+// Weights are packed in panels of this many columns, so that a product reads them as one stream.
+constexpr int64_t kPanelWidth = 16;
+
+// out = activation(rows x panels * scales + bias + residual), rounded to `dtype` after each stage.
+struct Product {
+    // Float32; int16 when the weights are int8. Row r starts at row_offsets[r], or else at r * row_stride.
+    const void* rows = nullptr;
+    int64_t row_stride = 0;
+    const int64_t* row_offsets = nullptr;
+    // A row is `taps` runs of `depth` elements. A convolution has one run for each kernel position.
+    const int64_t* tap_offsets = nullptr;
+    int64_t taps = 1;
+    int64_t depth = 0;
+
+    const void* panels = nullptr;
+    DType weight_dtype = DType::Float32;
+    int64_t columns = 0;
+
+    // Per-column arrays must be readable up to a whole panel.
+    const float* row_scales = nullptr;
+    const float* column_scales = nullptr;
+    const float* bias = nullptr;
+    const void* residual = nullptr;  // Laid out as `out`.
+    Activation activation;
+    void* out = nullptr;
+    DType dtype = DType::Float32;
+    int64_t out_stride = 0;
+};
+
+// A kernel that returns bool reports whether a finite value became infinite on narrowing.
+struct Kernels {
+    void (*widen)(DType from, const void* in, float* out, int64_t count);
+    bool (*narrow)(DType to, const float* in, void* out, int64_t count);
+    bool (*round)(DType through, const float* in, float* out, int64_t count);
+    void (*unary)(Activation function, const float* in, float* out, int64_t count);
+    void (*binary)(Binary function, const float* left, const float* right, float* out, int64_t count);
+    float (*sum)(const float* in, int64_t count);
+    void (*layer_norm)(const float* in, const float* scale, const float* bias, float epsilon, float* out,
+                       int64_t count);
+    // Returns false when the result is NaN, as it is for a row that is masked whole with -inf.
+    bool (*softmax)(const float* in, float* out, int64_t count);
+    // Returns the size of a step. The steps span +-127; or, if `asymmetric`, 255 of them span the row and
+    // zero.
+    float (*quantize)(const float* in, bool asymmetric, int16_t* out, int64_t count);
+    // Writes `rows` (at most kPanelWidth) rows of `depth` elements as the columns of one float32 panel.
+    void (*transpose_to_panel)(const float* in, int64_t stride, int64_t rows, int64_t depth, float* panel);
+    bool (*multiply)(const Product& product, int64_t first_row, int64_t end_row, int64_t panel);
+    // Each column has its own filter: `panels` is float32 [tap, column], and a tap is one element per column.
+    bool (*multiply_depthwise)(const Product& product, int64_t first_row, int64_t end_row);
+};
+
+extern const Kernels portable_kernels;
+extern const Kernels avx2_kernels;
+
+}  // namespace narrowcast

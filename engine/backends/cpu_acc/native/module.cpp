@@ -1,0 +1,173 @@
+// The Python face of the step loop. Arrays cross as unsigned integers of their element's size, since
+// the buffer protocol has no bfloat16.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <cstring>
+
+#include "isa.h"
+#include "program.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace narrowcast {
+namespace {
+
+using Array = nb::ndarray<nb::ro, nb::c_contig, nb::device::cpu>;
+
+Tensor borrow(const Array& array, DType dtype) {
+    if (static_cast<int64_t>(array.itemsize()) != size_of(dtype))
+        throw std::invalid_argument("an array's elements are not the size of its dtype");
+    return {dtype, Shape(array.shape_ptr(), array.shape_ptr() + array.ndim()),
+            static_cast<char*>(const_cast<void*>(array.data())), nullptr};
+}
+
+// A copy that outlives the run's arena.
+Tensor detach(const Tensor& tensor) {
+    std::shared_ptr<void> memory(allocate_aligned(tensor.bytes()), free);
+    if (tensor.bytes() > 0) std::memcpy(memory.get(), tensor.data, tensor.bytes());
+    return {tensor.dtype, tensor.shape, static_cast<char*>(memory.get()), memory};
+}
+
+nb::list to_python(const std::vector<Tensor>& detached) {
+    nb::list arrays;
+    for (const Tensor& tensor : detached) {
+        const nb::capsule owner(new std::shared_ptr<void>(tensor.owner), [](void* held) noexcept {
+            delete static_cast<std::shared_ptr<void>*>(held);
+        });
+        const std::vector<size_t> shape(tensor.shape.begin(), tensor.shape.end());
+        const nb::dlpack::dtype bits{static_cast<uint8_t>(nb::dlpack::dtype_code::UInt),
+                                     static_cast<uint8_t>(8 * size_of(tensor.dtype)), 1};
+        arrays.append(nb::ndarray<nb::numpy>(tensor.data, shape.size(), shape.data(), owner, nullptr, bits));
+    }
+    return arrays;
+}
+
+std::vector<Tensor> detach_all(const std::vector<Tensor>& tensors) {
+    std::vector<Tensor> copies;
+    for (const Tensor& tensor : tensors) copies.push_back(detach(tensor));
+    return copies;
+}
+
+class BoundProgram {
+  public:
+    BoundProgram(int slot_count, const std::string& isa, int threads) {
+        if (threads < 1) throw std::invalid_argument("a program needs at least one thread");
+        program_.slot_count = slot_count;
+        program_.kernels = &kernels_for(isa);
+        program_.threads = threads;
+    }
+
+    void add_constant(int slot, DType dtype, Array array) {
+        program_.constants.emplace_back(checked(slot), borrow(array, dtype));
+        kept_alive_.push_back(std::move(array));
+    }
+
+    void add_input(int slot, DType dtype) {
+        program_.inputs.push_back(checked(slot));
+        input_dtypes_.push_back(dtype);
+    }
+
+    void add_output(int slot) { program_.outputs.push_back(checked(slot)); }
+
+    void add_step(std::string layer, const std::string& op, std::vector<int> inputs, std::vector<int> outputs,
+                  std::vector<int> releases, DType dtype, Parameters<Shape> integers,
+                  Parameters<float> numbers) {
+        for (const auto* slots : {&inputs, &outputs, &releases})
+            for (const int slot : *slots)
+                if (slot != kAbsent || slots != &inputs) checked(slot);
+        program_.steps.push_back({std::move(layer), find_operator(op), std::move(inputs), std::move(outputs),
+                                  std::move(releases), dtype, std::move(integers), std::move(numbers)});
+    }
+
+    nb::list run(const std::vector<Array>& arrays, Control& control, nb::handle observer) const {
+        if (arrays.size() != input_dtypes_.size()) throw std::invalid_argument("wrong number of inputs");
+        std::vector<Tensor> feed, results;
+        for (size_t index = 0; index < arrays.size(); ++index)
+            feed.push_back(borrow(arrays[index], input_dtypes_[index]));
+
+        Program::Observer observe;
+        if (!observer.is_none())
+            observe = [&](size_t step, double ms, const std::vector<Tensor>& outputs) {
+                const nb::gil_scoped_acquire gil;
+                observer(step, ms, to_python(detach_all(outputs)));
+            };
+
+        {
+            const nb::gil_scoped_release without_gil;
+            program_.run(feed, control, observe,
+                         [&](const std::vector<Tensor>& outputs) { results = detach_all(outputs); });
+        }
+        return to_python(results);
+    }
+
+  private:
+    int checked(int slot) const {
+        if (slot < 0 || slot >= program_.slot_count) throw std::invalid_argument("a slot is out of range");
+        return slot;
+    }
+
+    Program program_;
+    std::vector<DType> input_dtypes_;
+    std::vector<Array> kept_alive_;
+};
+
+void bind_enums(nb::module_& module) {
+    nb::enum_<DType>(module, "DType")
+        .value("float32", DType::Float32)
+        .value("float16", DType::Float16)
+        .value("bfloat16", DType::BFloat16)
+        .value("int64", DType::Int64)
+        .value("int32", DType::Int32)
+        .value("int8", DType::Int8)
+        .value("uint8", DType::UInt8)
+        .value("bool", DType::Bool);
+    nb::enum_<Unary>(module, "Unary")
+        .value("Abs", Unary::Abs)
+        .value("Clip", Unary::Clip)
+        .value("Erf", Unary::Erf)
+        .value("Exp", Unary::Exp)
+        .value("Gelu", Unary::Gelu)
+        .value("GeluTanh", Unary::GeluTanh)
+        .value("HardSigmoid", Unary::HardSigmoid)
+        .value("HardSwish", Unary::HardSwish)
+        .value("LeakyRelu", Unary::LeakyRelu)
+        .value("Neg", Unary::Neg)
+        .value("Reciprocal", Unary::Reciprocal)
+        .value("Relu", Unary::Relu)
+        .value("Sigmoid", Unary::Sigmoid)
+        .value("Sqrt", Unary::Sqrt)
+        .value("Tanh", Unary::Tanh);
+}
+
+}  // namespace
+}  // namespace narrowcast
+
+NB_MODULE(_native, module) {
+    using namespace narrowcast;
+    nb::set_leak_warnings(false);  // Networks may well be alive when the interpreter exits.
+    bind_enums(module);
+    nb::exception<BadData>(module, "BadData");
+    nb::exception<OverLimit>(module, "OverLimit");
+    nb::exception<Cancelled>(module, "Cancelled");
+    module.def("supported_isas", supported_isas);
+
+    nb::class_<Control>(module, "Control")
+        .def(nb::init<>())
+        .def_rw("max_bytes", &Control::max_bytes)
+        .def_ro("overflowed_layer", &Control::overflowed_layer)
+        .def("cancel", [](Control& control) { control.cancelled = true; });
+
+    nb::class_<BoundProgram>(module, "Program")
+        .def(nb::init<int, const std::string&, int>(), "slot_count"_a, "isa"_a, "threads"_a)
+        .def("add_constant", &BoundProgram::add_constant)
+        .def("add_input", &BoundProgram::add_input)
+        .def("add_output", &BoundProgram::add_output)
+        .def("add_step", &BoundProgram::add_step)
+        .def("run", &BoundProgram::run, "inputs"_a, "control"_a, "observer"_a = nb::none());
+}

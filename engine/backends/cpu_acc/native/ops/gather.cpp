@@ -1,0 +1,105 @@
+// Lookups by index. Every index is checked before any is followed.
+#include "ops/operators.h"
+#include "ops/strided.h"
+
+namespace narrowcast {
+namespace {
+
+int64_t resolve_index(int64_t index, int64_t size) {
+    REQUIRE(index >= -size && index < size,
+            "index " + std::to_string(index) + " is outside an axis of size " + std::to_string(size));
+    return index < 0 ? index + size : index;
+}
+
+// The indices as int64, in the run's own memory so that they count against its limit.
+Tensor widened_indices(const Call& call) {
+    const Tensor& given = call.input(1);
+    const Tensor indices = call.allocate(DType::Int64, given.shape);
+    if (given.dtype == DType::Int32)
+        std::copy_n(given.as<int32_t>(), given.size(), indices.as<int64_t>());
+    else
+        std::copy_n(given.as<int64_t>(), given.size(), indices.as<int64_t>());
+    return indices;
+}
+
+// Fills the result with slices of `length` elements; slice i starts at source(i). A 16-bit table may be
+// widened on the way.
+template <class Source>
+void copy_slices(Call& call, const Shape& shape, int64_t length, Source source) {
+    const Tensor& table = call.input(0);
+    const Tensor result = call.allocate(call.dtype(), shape);
+    const int64_t slices = length ? result.size() / length : 0;
+    call.parallel_ranges(slices, length + 4, [&](int64_t first, int64_t end, int) {
+        for (int64_t slice = first; slice < end; ++slice) {
+            if (table.dtype == result.dtype)
+                copy_run(table.dtype, table.at(source(slice)), 1, result.at(slice * length), 1, length);
+            else
+                call.kernels.widen(table.dtype, table.at(source(slice)), result.as<float>() + slice * length,
+                                   length);
+        }
+    });
+    call.set_output(result);
+}
+
+void gather(Call& call) {
+    const Shape& table = call.input(0).shape;
+    const size_t axis = resolve_axis(call.integer("axis"), table.size());
+    const Tensor indices = widened_indices(call);
+    int64_t* rows = indices.as<int64_t>();
+    const int64_t count = indices.size(), length = volume(table, axis + 1);
+    for (int64_t index = 0; index < count; ++index) rows[index] = resolve_index(rows[index], table[axis]);
+
+    Shape shape(table.begin(), table.begin() + axis);
+    shape.insert(shape.end(), indices.shape.begin(), indices.shape.end());
+    shape.insert(shape.end(), table.begin() + axis + 1, table.end());
+    copy_slices(call, shape, length,
+                [&](int64_t slice) { return (slice / count * table[axis] + rows[slice % count]) * length; });
+}
+
+// Without batch dimensions.
+void gather_nd(Call& call) {
+    const Shape &table = call.input(0).shape, strides = dense_strides(table);
+    const Tensor indices = widened_indices(call);
+    REQUIRE(indices.rank() > 0 && indices.shape.back() > 0 && indices.shape.back() <= std::ssize(table),
+            "indices of shape " + describe(indices.shape) + " do not suit " + describe(table));
+    const int64_t depth = indices.shape.back(), count = indices.size() / depth;
+    int64_t* offsets = indices.as<int64_t>();
+    for (int64_t slice = 0; slice < count; ++slice) {
+        int64_t offset = 0;
+        for (int64_t axis = 0; axis < depth; ++axis)
+            offset += resolve_index(offsets[slice * depth + axis], table[axis]) * strides[axis];
+        offsets[slice] = offset;
+    }
+    Shape shape(indices.shape.begin(), indices.shape.end() - 1);
+    shape.insert(shape.end(), table.begin() + depth, table.end());
+    copy_slices(call, shape, volume(table, depth), [&](int64_t slice) { return offsets[slice]; });
+}
+
+void gather_elements(Call& call) {
+    const Shape& table = call.input(0).shape;
+    const size_t axis = resolve_axis(call.integer("axis"), table.size());
+    const Tensor indices = widened_indices(call);
+    for (size_t other = 0; other < table.size(); ++other)
+        REQUIRE(indices.rank() == table.size() && (other == axis || indices.shape[other] <= table[other]),
+                "indices of shape " + describe(indices.shape) + " do not suit " + describe(table));
+
+    Shape strides = dense_strides(table);
+    int64_t* offsets = indices.as<int64_t>();
+    for (int64_t index = 0, count = indices.size(); index < count; ++index)
+        offsets[index] = resolve_index(offsets[index], table[axis]) * strides[axis];
+    strides[axis] = 0;
+    const Walk<1> walk(indices.shape, {strides});
+    walk.each_run(call, [&](int64_t position, int64_t count, const Walk<1>::Offsets& origin) {
+        for (int64_t index = 0; index < count; ++index)
+            offsets[position + index] += origin[0] + index * walk.step(0);
+    });
+    copy_slices(call, indices.shape, 1, [&](int64_t element) { return offsets[element]; });
+}
+
+}  // namespace
+
+OperatorTable gather_operators() {
+    return {{"gather", {gather}}, {"gather_elements", {gather_elements}}, {"gather_nd", {gather_nd}}};
+}
+
+}  // namespace narrowcast

@@ -1,0 +1,166 @@
+// Operators that rearrange elements without looking at them.
+#include <cstring>
+#include <numeric>
+
+#include "ops/operators.h"
+#include "ops/strided.h"
+
+namespace narrowcast {
+namespace {
+
+void transpose(Call& call) {
+    const Tensor& input = call.input(0);
+    Shape order(input.rank());
+    std::iota(order.rbegin(), order.rend(), 0);
+    if (call.has("perm")) order = call.integers("perm");
+    const Shape shape = permuted(input.shape, order);
+    if (!input.channels_last && input.rank() > 3 &&
+        std::ranges::is_sorted(permuted(order, channels_last_order(input.rank()))) && order[0] == 0)
+        // NHWC to NCHW: the elements already lie as a convolution wants them.
+        return call.set_output({input.dtype, shape, input.data, input.owner, true});
+    call.set_output(gathered(call, input, shape, permuted(input.strides(), order)));
+}
+
+void expand(Call& call) {
+    const Tensor& input = call.input(0);
+    const Shape shape = broadcast(input.shape, call.input(1).integers());
+    call.set_output(gathered(call, input, shape, input.strides_within(shape)));
+}
+
+void tile(Call& call) {
+    const Tensor& input = call.input(0);
+    const Shape repeats = call.input(1).integers(), own_strides = input.strides();
+    REQUIRE(repeats.size() == input.rank(),
+            "the repeats " + describe(repeats) + " do not suit " + describe(input.shape));
+    Shape paired, strides, shape;
+    for (size_t axis = 0; axis < input.rank(); ++axis) {
+        paired.insert(paired.end(), {repeats[axis], input.shape[axis]});
+        strides.insert(strides.end(), {0, own_strides[axis]});
+        shape.push_back(volume(paired, 2 * axis));
+    }
+    call.set_output(gathered(call, input, paired, strides).reshaped(shape));
+}
+
+void slice(Call& call) {
+    const Tensor& input = call.input(0);
+    const Shape starts = call.integers_or_input("starts", 1), ends = call.integers_or_input("ends", 2);
+    const Shape axes = call.integers_or_input("axes", 3), steps = call.integers_or_input("steps", 4);
+    REQUIRE(ends.size() == starts.size() && (axes.empty() || axes.size() == starts.size()) &&
+                (steps.empty() || steps.size() == starts.size()),
+            "the slice's starts, ends, axes and steps differ in length");
+    Shape shape = input.shape, strides = input.strides();
+    std::vector<bool> sliced(input.rank());
+    int64_t offset = 0;
+    for (size_t index = 0; index < starts.size(); ++index) {
+        const size_t axis = resolve_axis(axes.empty() ? index : axes[index], input.rank());
+        REQUIRE(!sliced[axis], "the axes " + describe(axes) + " repeat");
+        sliced[axis] = true;
+        const int64_t size = shape[axis];
+        const int64_t step = std::clamp(steps.empty() ? 1 : steps[index], -size - 1, size + 1);
+        REQUIRE(step != 0, "a slice's step is zero");
+        if (size == 0) continue;
+        const auto bound = [&](int64_t place, int64_t lowest) {
+            return std::clamp(place < 0 ? place + size : place, lowest, step > 0 ? size : size - 1);
+        };
+        const int64_t start = bound(starts[index], 0), end = bound(ends[index], step > 0 ? 0 : -1);
+        shape[axis] = std::max<int64_t>(0, divide_up(step > 0 ? end - start : start - end, std::abs(step)));
+        offset += start * strides[axis];
+        strides[axis] *= step;
+    }
+    call.set_output(gathered(call, input, shape, strides, offset));
+}
+
+void split(Call& call) {
+    const Tensor& input = call.input(0);
+    const size_t axis = resolve_axis(call.integer("axis"), input.rank());
+    const int64_t whole = input.shape[axis], parts = call.output_count();
+    Shape sizes = call.integers_or_input("split", 1);
+    if (sizes.empty()) {
+        sizes.assign(parts, divide_up(whole, parts));
+        if (call.has("num_outputs")) sizes.back() = whole - sizes[0] * (parts - 1);
+    }
+    const auto fits = [&](int64_t size) { return size >= 0 && size <= whole; };
+    REQUIRE(std::ssize(sizes) == parts && std::all_of(sizes.begin(), sizes.end(), fits) &&
+                std::accumulate(sizes.begin(), sizes.end(), int64_t{0}) == whole,
+            "axis " + std::to_string(axis) + " of " + describe(input.shape) + " cannot be split as " +
+                describe(sizes));
+    const Shape strides = input.strides();
+    Shape shape = input.shape;
+    for (int64_t part = 0, start = 0; part < parts; start += sizes[part++]) {
+        shape[axis] = sizes[part];
+        call.set_output(gathered(call, input, shape, strides, start * strides[axis]), part);
+    }
+}
+
+// Copies all of `part` into `whole`, from `offset` on, in the order in which `whole` is stored.
+void place(const Call& call, const Tensor& part, const Tensor& whole, int64_t offset) {
+    if (part.size() == 0) return;
+    std::array<Shape, 3> block = {part.shape, part.strides(), whole.strides()};
+    if (whole.channels_last)
+        for (Shape& values : block) values = permuted(values, channels_last_order(whole.rank()));
+    copy_block(call, whole.dtype, block[0], part.data, block[1], whole.at(offset), block[2]);
+}
+
+void concat(Call& call) {
+    const Tensor& first = call.input(0);
+    const size_t axis = resolve_axis(call.integer("axis"), first.rank());
+    Shape shape = first.shape;
+    for (size_t index = 1; index < call.input_count(); ++index) {
+        const Shape& next = call.input(index).shape;
+        Shape expected = first.shape;
+        if (next.size() == expected.size()) expected[axis] = next[axis];
+        REQUIRE(next == expected, "the shapes " + describe(first.shape) + " and " + describe(next) +
+                                      " cannot be joined on axis " + std::to_string(axis));
+        shape[axis] += next[axis];
+    }
+    const Tensor result = call.allocate(first.dtype, shape, first.channels_last);
+    const int64_t stride = result.strides()[axis];
+    int64_t start = 0;
+    for (size_t index = 0; index < call.input_count(); start += call.input(index++).shape[axis])
+        place(call, call.input(index), result, start * stride);
+    call.set_output(result);
+}
+
+// Constant mode. Input 1 is the value, and the pads cover every axis and are not negative.
+void pad(Call& call) {
+    const Tensor& input = call.input(0);
+    const Shape& pads = call.integers("pads");
+    REQUIRE(pads.size() == 2 * input.rank(),
+            "the pads " + describe(pads) + " do not suit " + describe(input.shape));
+    Shape shape = input.shape;
+    for (size_t axis = 0; axis < shape.size(); ++axis) shape[axis] += pads[axis] + pads[axis + shape.size()];
+    const Tensor result = call.allocate(input.dtype, shape, input.channels_last);
+    copy_run(input.dtype, call.input(1).data, 0, result.data, 1, result.size());
+    const Shape strides = result.strides();
+    place(call, input, result, std::inner_product(strides.begin(), strides.end(), pads.begin(), int64_t{0}));
+    call.set_output(result);
+}
+
+void trilu(Call& call) {
+    const Tensor& input = call.input(0);
+    REQUIRE(input.rank() >= 2, "the shape " + describe(input.shape) + " holds no matrix");
+    const int64_t height = input.shape[input.rank() - 2], width = input.shape.back();
+    const Shape given = call.integers_or_input("k", 1);
+    const int64_t diagonal = given.empty() ? 0 : std::clamp(given[0], -height - 1, width + 1);
+    const bool upper = call.integer("upper");
+    const Tensor result = call.allocate(input.dtype, input.shape);
+    std::memset(result.data, 0, result.bytes());
+    for (int64_t row = 0; row * width < result.size(); ++row) {
+        const int64_t edge = std::clamp<int64_t>(row % height + diagonal + !upper, 0, width);
+        const int64_t start = row * width + (upper ? edge : 0);
+        copy_run(input.dtype, input.at(start), 1, result.at(start), 1, upper ? width - edge : edge);
+    }
+    call.set_output(result);
+}
+
+}  // namespace
+
+OperatorTable movement_operators() {
+    return {
+        {"concat", {concat, true}},       {"expand", {expand, true}}, {"pad", {pad, true}},
+        {"slice", {slice, true}},         {"split", {split, true}},   {"tile", {tile, true}},
+        {"transpose", {transpose, true}}, {"trilu", {trilu}},
+    };
+}
+
+}  // namespace narrowcast

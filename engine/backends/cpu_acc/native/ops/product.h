@@ -1,0 +1,55 @@
+// What FullyConnected, Conv, MatMul and Attention share around the multiply kernel.
+#pragma once
+
+#include "step.h"
+
+namespace narrowcast {
+
+// The inputs of a FullyConnected or Conv step. All but the first two may be absent.
+enum ProductInput : size_t { kData, kWeights, kBias, kColumnScales, kResidual };
+
+// A matrix within a tensor.
+struct Matrix {
+    const Tensor& tensor;
+    int64_t offset, rows, columns, row_stride, column_stride;
+};
+
+// Writes one row as float32.
+void read_row(const Call& call, const Matrix& matrix, int64_t row, float* out);
+
+// The floats that pack_panels needs for its result, and for its scratch.
+inline int64_t packed_size(int64_t rows, int64_t columns) { return rows * round_up(columns, kPanelWidth); }
+inline int64_t packing_scratch(int64_t rows, int64_t columns) {
+    return std::max(rows * kPanelWidth, columns);
+}
+
+// Packs a right-hand side that arrives at run time as float32 panels.
+void pack_panels(const Call& call, const Matrix& matrix, float* panels, float* scratch);
+
+// Reads data as float32. A step that absorbed its converter has "round_through", and rounds to that here.
+void read_data(Call& call, const Tensor& data, int64_t offset, int64_t count, float* out);
+bool reads_data_in_place(const Call& call, const Tensor& data);
+
+// All the rows times all the panels, on the calling thread and on the pool.
+void multiply_here(Call& call, const Product& product, int64_t rows);
+void multiply_in_parallel(Call& call, const Product& product, int64_t rows);
+
+// The step's result, with the bias, scales, residual and activation that were fused into it.
+class Epilogue {
+  public:
+    Epilogue(Call& call, Shape shape, int64_t columns, bool channels_last);
+
+    // A product that writes the result's columns from `first_column` on.
+    Product product(int64_t first_column = 0) const;
+    const Tensor& result() const { return result_; }
+    // Applies what the kernel could not, and sets the step's output.
+    void publish();
+
+  private:
+    Call& call_;
+    int64_t columns_;
+    Tensor result_, bias_, column_scales_, residual_;
+    bool residual_broadcasts_ = false;
+};
+
+}  // namespace narrowcast

@@ -1,0 +1,43 @@
+#include "ops/window.h"
+
+namespace narrowcast {
+
+Window::Window(const Call& call, const Shape& input) {
+    const Shape &kernel = call.integers("kernel_shape"), &pads = call.integers("pads");
+    const size_t spatial = kernel.size();
+    REQUIRE(input.size() == spatial + 2,
+            "an input of shape " + describe(input) + " does not suit a kernel of shape " + describe(kernel));
+    flat = spatial == 1;
+    batch = input[0];
+    channels = input[1];
+    const auto padding = static_cast<Padding>(call.integer("padding"));
+    for (size_t index = 0; index < spatial; ++index) {
+        WindowAxis& axis = index + 1 == spatial ? x : y;
+        axis = {input[index + 2],
+                0,
+                kernel[index],
+                call.integers("strides").at(index),
+                call.integers("dilations").at(index),
+                pads.at(index),
+                pads.at(index + spatial)};
+        if (padding != Padding::Explicit) {
+            const int64_t needed = (divide_up(axis.in, axis.stride) - 1) * axis.stride + axis.reach();
+            const int64_t total = std::max<int64_t>(0, needed - axis.in);
+            axis.before = (total + (padding == Padding::SameLower)) / 2;
+            axis.after = total - axis.before;
+        }
+        const int64_t slack = axis.padded() - axis.reach();
+        const bool rounds_up = call.integer("ceil_mode");
+        REQUIRE(axis.in > 0 && slack > (rounds_up ? -axis.stride : -1),
+                "an input of shape " + describe(input) + " is smaller than the kernel " + describe(kernel));
+        axis.out = (slack + (rounds_up ? axis.stride - 1 : 0)) / axis.stride + 1;
+        // Rounding up never adds a window that starts past the input.
+        if (rounds_up && axis.source(axis.out - 1, 0) >= axis.in) --axis.out;
+    }
+}
+
+Shape Window::output_shape(int64_t output_channels) const {
+    return flat ? Shape{batch, output_channels, x.out} : Shape{batch, output_channels, y.out, x.out};
+}
+
+}  // namespace narrowcast

@@ -1,0 +1,34 @@
+// The geometry that convolution and pooling share. One spatial dimension is treated as a height of 1.
+#pragma once
+
+#include "step.h"
+
+namespace narrowcast {
+
+struct WindowAxis {
+    int64_t in = 1, out = 1, kernel = 1, stride = 1, dilation = 1, before = 0, after = 0;
+
+    int64_t reach() const { return (kernel - 1) * dilation + 1; }
+    int64_t padded() const { return before + in + after; }
+    // Where in the input a tap of an output position falls; outside [0, in) is padding.
+    int64_t source(int64_t position, int64_t tap) const {
+        return position * stride + tap * dilation - before;
+    }
+    bool inside(int64_t place) const { return place >= 0 && place < in; }
+};
+
+enum class Padding { Explicit, SameUpper, SameLower };
+
+struct Window {
+    // From the step's "kernel_shape", "strides", "dilations", "pads", "padding" and "ceil_mode".
+    Window(const Call& call, const Shape& input);
+
+    Shape output_shape(int64_t output_channels) const;
+    int64_t pixels() const { return batch * y.out * x.out; }
+
+    bool flat;
+    int64_t batch, channels;
+    WindowAxis y, x;
+};
+
+}  // namespace narrowcast

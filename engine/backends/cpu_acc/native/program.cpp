@@ -1,0 +1,75 @@
+#include "program.h"
+
+#include <chrono>
+
+#include "ops/operators.h"
+#include "ops/strided.h"
+
+namespace narrowcast {
+namespace {
+
+std::vector<Tensor> in_onnx_order(const Call& call, const std::vector<Tensor>& slots,
+                                  const std::vector<int>& wanted) {
+    std::vector<Tensor> tensors;
+    for (const int slot : wanted) tensors.push_back(with_layout(call, slots[slot], false));
+    return tensors;
+}
+
+void run_step(const Step& step, Call& call, std::vector<Tensor>& slots) {
+    const auto named = [&](const std::exception& fault) {
+        return "layer \"" + step.layer + "\": " + fault.what();
+    };
+    try {
+        if (!step.op.takes_channels_last)
+            for (const int slot : step.inputs)
+                if (slot != kAbsent && slots[slot].channels_last)
+                    slots[slot] = with_layout(call, slots[slot], false);
+        step.op.run(call);
+    } catch (const BadData& fault) {
+        throw BadData(named(fault));
+    } catch (const OverLimit& fault) {
+        throw OverLimit(named(fault));
+    }
+}
+
+}  // namespace
+
+const Operator& find_operator(const std::string& name) {
+    static const OperatorTable operators = [] {
+        OperatorTable all;
+        for (const auto family : kOperatorFamilies) all.merge(family());
+        return all;
+    }();
+    const auto found = operators.find(name);
+    if (found == operators.end()) throw std::invalid_argument("there is no native operator " + name);
+    return found->second;
+}
+
+void Program::run(const std::vector<Tensor>& feed, Control& control, const Observer& observe,
+                  const Collector& collect) const {
+    using Clock = std::chrono::steady_clock;
+    ThreadPool& pool = ThreadPool::shared(threads);
+    const ThreadPool::Engagement engagement(pool);
+    const Arena::Lease arena = Arena::lease(control.max_bytes);
+    std::vector<Tensor> slots(slot_count);
+    for (const auto& [slot, tensor] : constants) slots[slot] = tensor;
+    for (size_t index = 0; index < inputs.size(); ++index) slots[inputs[index]] = feed[index];
+
+    for (size_t index = 0; index < steps.size(); ++index) {
+        if (control.cancelled.load(std::memory_order_relaxed)) throw Cancelled();
+        const Step& step = steps[index];
+        const auto start = observe ? Clock::now() : Clock::time_point();
+        Call call(step, slots, *kernels, *arena, pool);
+        run_step(step, call, slots);
+        if (call.overflowed() && !control.overflowed_layer) control.overflowed_layer = step.layer;
+        if (observe) {
+            const std::chrono::duration<double, std::milli> elapsed = Clock::now() - start;
+            observe(index, elapsed.count(), in_onnx_order(call, slots, step.outputs));
+        }
+        for (const int slot : step.releases) slots[slot] = {};
+    }
+    const Step none{};
+    collect(in_onnx_order(Call(none, slots, *kernels, *arena, pool), slots, outputs));
+}
+
+}  // namespace narrowcast

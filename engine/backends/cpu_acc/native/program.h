@@ -1,0 +1,39 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "step.h"
+
+namespace narrowcast {
+
+struct Cancelled : std::exception {};
+
+// One run's link to its caller, who may cancel it from another thread.
+struct Control {
+    std::atomic<bool> cancelled{false};
+    int64_t max_bytes = INT64_MAX;
+    // The first in which a finite value overflowed 16 bits. It is set even if a later step then fails.
+    std::optional<std::string> overflowed_layer;
+};
+
+const Operator& find_operator(const std::string& name);
+
+// The steps of one partition. Shapes are worked out as the steps run, so a new shape costs nothing extra.
+struct Program {
+    using Observer = std::function<void(size_t step, double ms, const std::vector<Tensor>& outputs)>;
+    // Receives the outputs while their memory is still the run's.
+    using Collector = std::function<void(const std::vector<Tensor>& outputs)>;
+
+    std::vector<Step> steps;
+    std::vector<std::pair<int, Tensor>> constants;
+    std::vector<int> inputs, outputs;
+    int slot_count = 0;
+    const Kernels* kernels = nullptr;
+    int threads = 1;
+
+    void run(const std::vector<Tensor>& feed, Control& control, const Observer& observe,
+             const Collector& collect) const;
+};
+
+}  // namespace narrowcast

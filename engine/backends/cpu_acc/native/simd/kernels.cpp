@@ -1,0 +1,22 @@
+// Compiled once for each instruction set, with KERNEL_TABLE naming the result.
+#include "simd/multiply.h"
+#include "simd/rows.h"
+
+namespace narrowcast {
+
+const Kernels KERNEL_TABLE = {
+    .widen = widen,
+    .narrow = narrow,
+    .round = round_through,
+    .unary = unary,
+    .binary = binary,
+    .sum = sum,
+    .layer_norm = layer_norm,
+    .softmax = softmax,
+    .quantize = quantize,
+    .transpose_to_panel = transpose_to_panel,
+    .multiply = multiply,
+    .multiply_depthwise = multiply_depthwise,
+};
+
+}  // namespace narrowcast

@@ -1,0 +1,254 @@
+// The matrix product: a tile of rows times one panel, with the weights widened in registers.
+//
+// Every output is one chain of multiply-adds in the order of the depth, whatever the tile or thread,
+// so a row's answer does not depend on its batch mates or on the thread count.
+#pragma once
+
+#include "simd/rows.h"
+
+namespace narrowcast {
+namespace {
+
+constexpr int kVectors = kPanelWidth / kLanes;
+// As many rows as leave registers for a panel's line and one broadcast.
+#if defined(__AVX2__)
+constexpr int kTileRows = 6;
+#elif defined(__aarch64__)
+constexpr int kTileRows = 5;
+#else
+constexpr int kTileRows = 2;
+#endif
+
+// A panel is a sequence of lines. A line holds kDepth elements of each of its columns.
+template <class Format>
+struct FloatLine {
+    using Row = float;
+    using Sum = Vec;
+    static constexpr int kDepth = 1;
+    static constexpr int kBytes = kPanelWidth * sizeof(typename Format::Stored);
+
+    static ALWAYS_INLINE void read(const char* line, Vec (&weights)[kVectors]) {
+        for (int v = 0; v < kVectors; ++v)
+            weights[v] = Format::widen(load<typename Format::Packed>(line + v * (kBytes / kVectors)));
+    }
+    static ALWAYS_INLINE Vec times(const float* row, Vec weights) { return splat(*row) * weights; }
+};
+
+struct BFloat16Line : FloatLine<BFloat16> {
+    // Word j holds column j in its low half and column j + 8 in its high half: a shift or a mask widens them.
+    static ALWAYS_INLINE void read(const char* line, Vec (&weights)[kVectors]) {
+        for (int v = 0; v < kVectors / 2; ++v) {
+            const Bits words = load<Bits>(line + v * sizeof(Bits));
+            weights[v] = Vec(words << 16);
+            weights[v + kVectors / 2] = Vec(words & 0xffff0000);
+        }
+    }
+};
+
+struct Int8Line {
+    using Row = int16_t;
+    using Sum = Ints;
+    static constexpr int kDepth = 2;
+    static constexpr int kBytes = kPanelWidth * 2;
+
+    static ALWAYS_INLINE void read(const char* line, Ints (&weights)[kVectors]) {
+        for (int v = 0; v < kVectors; ++v)
+            weights[v] = load_byte_pairs(reinterpret_cast<const int8_t*>(line) + v * 2 * kLanes);
+    }
+    static ALWAYS_INLINE Ints times(const int16_t* row, Ints weights) {
+        int32_t pair;
+        __builtin_memcpy(&pair, row, sizeof pair);
+        return dot_pairs(Ints{} + pair, weights);
+    }
+};
+
+// Addresses to prefetch: while one panel is multiplied, its tiles share the job of fetching the next.
+struct Lookahead {
+    uintptr_t address;
+    int64_t bytes_per_step;
+};
+
+constexpr int kLinesPerStep = 4;
+
+template <class Line, int kRows>
+__attribute__((noinline)) void accumulate(const Product& product, int64_t first_row, const char* line,
+                                          Lookahead ahead, float* tile) {
+    using Row = typename Line::Row;
+    using Sum = typename Line::Sum;
+    const Row* rows[kRows];
+    for (int r = 0; r < kRows; ++r)
+        rows[r] =
+            static_cast<const Row*>(product.rows) +
+            (product.row_offsets ? product.row_offsets[first_row + r] : (first_row + r) * product.row_stride);
+
+    Sum sums[kRows][kVectors] = {};
+    const auto add_line = [&](int64_t k, const char* from) __attribute__((always_inline)) {
+        Sum weights[kVectors];
+        Line::read(from, weights);
+#pragma GCC unroll 8
+        for (int r = 0; r < kRows; ++r)
+#pragma GCC unroll 4
+            for (int v = 0; v < kVectors; ++v) {
+                sums[r][v] += Line::times(rows[r] + k, weights[v]);
+#if defined(__AVX2__)
+                // Stops the compiler from regrouping integer sums, which spills them to the stack.
+                if constexpr (Line::kDepth > 1) asm("" : "+x"(sums[r][v]));
+#endif
+            }
+    };
+
+    for (int64_t tap = 0; tap < product.taps; ++tap) {
+        int64_t k = product.tap_offsets ? product.tap_offsets[tap] : 0;
+        const int64_t end = k + product.depth;
+        for (; k + kLinesPerStep * Line::kDepth <= end; k += kLinesPerStep * Line::kDepth) {
+#pragma GCC unroll 4
+            for (int offset = 0; offset < kLinesPerStep * Line::kBytes; offset += 64)
+                __builtin_prefetch(reinterpret_cast<const void*>(ahead.address + offset), 0, 2);
+            ahead.address += ahead.bytes_per_step;
+#pragma GCC unroll 4
+            for (int i = 0; i < kLinesPerStep; ++i) add_line(k + i * Line::kDepth, line + i * Line::kBytes);
+            line += kLinesPerStep * Line::kBytes;
+        }
+        for (; k < end; k += Line::kDepth, line += Line::kBytes) add_line(k, line);
+    }
+
+#pragma GCC unroll 8
+    for (int r = 0; r < kRows; ++r)
+#pragma GCC unroll 4
+        for (int v = 0; v < kVectors; ++v)
+            store(__builtin_convertvector(sums[r][v], Vec), tile + r * kPanelWidth + v * kLanes);
+}
+
+template <class Line, int kRows = kTileRows>
+ALWAYS_INLINE void accumulate_rows(int64_t rows, const Product& product, int64_t first_row, const char* panel,
+                                   Lookahead ahead, float* tile) {
+    if (rows == kRows)
+        accumulate<Line, kRows>(product, first_row, panel, ahead, tile);
+    else if constexpr (kRows > 1)
+        accumulate_rows<Line, kRows - 1>(rows, product, first_row, panel, ahead, tile);
+}
+
+// Turns a tile of sums into outputs.
+template <class Format, bool kWholePanel>
+bool finish(const Product& product, int64_t first_row, int64_t rows, int64_t first_column, float* tile) {
+    using Stored = typename Format::Stored;
+    const int64_t columns = kWholePanel ? kPanelWidth : product.columns - first_column;
+    const int64_t stride = product.out_stride, origin = first_row * stride + first_column;
+    const auto each_vector = [&](auto update) __attribute__((always_inline)) {
+        for (int64_t r = 0; r < rows; ++r)
+            for_vectors(
+                columns, VECTOR_BODY(c, lanes) {
+                    float* place = tile + r * kPanelWidth + c;
+                    store(update(load(place), r, c, lanes), place);
+                });
+    };
+#define UPDATE                                                                                         \
+    [&](Vec x, [[maybe_unused]] int64_t r, [[maybe_unused]] int64_t c, [[maybe_unused]] int64_t lanes) \
+        __attribute__((always_inline))
+
+    Ints overflowed{};
+    const auto checked = [&](Vec x, int64_t lanes) __attribute__((always_inline)) {
+        overflowed |= Format::overflows(first_lanes(x, lanes, 0));
+        return x;
+    };
+
+    if (const float* scales = product.row_scales) each_vector(UPDATE { return x * scales[first_row + r]; });
+    if (const float* scales = product.column_scales)
+        each_vector(UPDATE { return x * load(scales + first_column + c); });
+    if (const float* bias = product.bias) each_vector(UPDATE { return x + load(bias + first_column + c); });
+    if (const auto* residual = static_cast<const Stored*>(product.residual))
+        each_vector(UPDATE {
+            const auto other = load<typename Format::Packed>(residual + origin + r * stride + c, lanes);
+            return Format::round(checked(x, lanes)) + Format::widen(other);
+        });
+    if (product.activation.kind != Unary::Identity) {
+        if constexpr (sizeof(Stored) < sizeof(float))
+            each_vector(UPDATE { return Format::round(checked(x, lanes)); });
+        unary(product.activation, tile, tile, rows * kPanelWidth);
+    }
+#undef UPDATE
+
+    Stored* out = static_cast<Stored*>(product.out) + origin;
+    for (int64_t r = 0; r < rows; ++r)
+        for_vectors(
+            columns, VECTOR_BODY(c, lanes) {
+                store(Format::narrow(checked(load(tile + r * kPanelWidth + c), lanes)), out + r * stride + c,
+                      lanes);
+            });
+    return any_lane(overflowed);
+}
+
+ALWAYS_INLINE auto finisher(const Product& product, int64_t first_column) {
+    return with_format(product.dtype, [&]<class Format>(Format) {
+        return first_column + kPanelWidth <= product.columns ? finish<Format, true> : finish<Format, false>;
+    });
+}
+
+template <class Line>
+bool multiply_panel(const Product& product, int64_t row, int64_t end_row, int64_t panel_index) {
+    const int64_t panel_bytes = product.taps * (product.depth / Line::kDepth) * Line::kBytes;
+    const char* panel = static_cast<const char*>(product.panels) + panel_index * panel_bytes;
+    const int64_t first_column = panel_index * kPanelWidth;
+    const auto finish_tile = finisher(product, first_column);
+
+    // Tiles are as even as can be: 8 rows run as 4 + 4, since a tile of 2 would idle the multipliers.
+    const int64_t tiles = (end_row - row + kTileRows - 1) / kTileRows;
+    const int64_t fewest = (end_row - row) / tiles, taller = (end_row - row) % tiles;
+    Lookahead ahead{reinterpret_cast<uintptr_t>(panel) + panel_bytes, kLinesPerStep * Line::kBytes / tiles};
+    const int64_t share = panel_bytes / tiles;
+
+    bool overflowed = false;
+    alignas(64) float tile[kTileRows * kPanelWidth];
+    for (int64_t index = 0; index < tiles; ++index, ahead.address += share) {
+        const int64_t rows = fewest + (index < taller);
+        accumulate_rows<Line>(rows, product, row, panel, ahead, tile);
+        overflowed |= finish_tile(product, row, rows, first_column, tile);
+        row += rows;
+    }
+    return overflowed;
+}
+
+bool multiply(const Product& product, int64_t first_row, int64_t end_row, int64_t panel) {
+    switch (product.weight_dtype) {
+        case DType::Float16:
+            return multiply_panel<FloatLine<Float16>>(product, first_row, end_row, panel);
+        case DType::BFloat16:
+            return multiply_panel<BFloat16Line>(product, first_row, end_row, panel);
+        case DType::Int8:
+            return multiply_panel<Int8Line>(product, first_row, end_row, panel);
+        default:
+            return multiply_panel<FloatLine<Float32>>(product, first_row, end_row, panel);
+    }
+}
+
+bool multiply_depthwise(const Product& product, int64_t first_row, int64_t end_row) {
+    constexpr int kRows = 8;
+    const auto *image = static_cast<const float*>(product.rows),
+               *filters = static_cast<const float*>(product.panels);
+    bool overflowed = false;
+    alignas(64) float tile[kRows * kPanelWidth] = {};
+    for (int64_t row = first_row; row < end_row; row += kRows) {
+        const int64_t rows = end_row - row < kRows ? end_row - row : kRows;
+        const float*
+            windows[kRows];  // A short tile repeats its first row, which keeps the loop below branchless.
+        for (int r = 0; r < kRows; ++r) windows[r] = image + product.row_offsets[row + (r < rows ? r : 0)];
+        for (int64_t column = 0; column < product.columns; column += kPanelWidth) {
+            const int64_t left = product.columns - column;
+            for_vectors(
+                left < kPanelWidth ? left : kPanelWidth, VECTOR_BODY(c, lanes) {
+                    Vec sums[kRows] = {};
+                    for (int64_t tap = 0; tap < product.taps; ++tap) {
+                        const Vec filter = load(filters + tap * product.columns + column + c, lanes);
+                        const int64_t offset = product.tap_offsets[tap] + column + c;
+                        for (int r = 0; r < kRows; ++r) sums[r] += load(windows[r] + offset, lanes) * filter;
+                    }
+                    for (int r = 0; r < kRows; ++r) store(sums[r], tile + r * kPanelWidth + c);
+                });
+            overflowed |= finisher(product, column)(product, row, rows, column, tile);
+        }
+    }
+    return overflowed;
+}
+
+}  // namespace
+}  // namespace narrowcast

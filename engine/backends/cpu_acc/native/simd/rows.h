@@ -1,0 +1,162 @@
+// Kernels over one contiguous run of elements. Input and output may be the same array.
+#pragma once
+
+#include "simd/formats.h"
+#include "simd/functions.h"
+
+namespace narrowcast {
+namespace {
+
+void widen(DType from, const void* in, float* out, int64_t count) {
+    with_format(from, [&]<class Format>(Format) {
+        const auto* stored = static_cast<const typename Format::Stored*>(in);
+        for_vectors(
+            count, VECTOR_BODY(i, lanes) {
+                store(Format::widen(load<typename Format::Packed>(stored + i, lanes)), out + i, lanes);
+            });
+    });
+}
+
+bool narrow(DType to, const float* in, void* out, int64_t count) {
+    return with_format(to, [=]<class Format>(Format) {
+        Ints overflowed{};
+        for_vectors(
+            count, VECTOR_BODY(i, lanes) {
+                const Vec x = load(in + i, lanes);
+                overflowed |= Format::overflows(x);
+                store(Format::narrow(x), static_cast<typename Format::Stored*>(out) + i, lanes);
+            });
+        return any_lane(overflowed);
+    });
+}
+
+bool round_through(DType through, const float* in, float* out, int64_t count) {
+    return with_format(through, [=]<class Format>(Format) {
+        Ints overflowed{};
+        for_vectors(
+            count, VECTOR_BODY(i, lanes) {
+                const Vec x = load(in + i, lanes);
+                overflowed |= Format::overflows(x);
+                store(Format::round(x), out + i, lanes);
+            });
+        return any_lane(overflowed);
+    });
+}
+
+void unary(Activation activation, const float* in, float* out, int64_t count) {
+    with_function(activation, [=](auto function) __attribute__((always_inline)) {
+        for_vectors(count, VECTOR_BODY(i, lanes) { store(function(load(in + i, lanes)), out + i, lanes); });
+    });
+}
+
+void binary(Binary function, const float* left, const float* right, float* out, int64_t count) {
+#define FUNCTION(kind, expression)                                               \
+    case Binary::kind:                                                           \
+        return for_vectors(                                                      \
+            count, VECTOR_BODY(i, lanes) {                                       \
+                const Vec a = load(left + i, lanes), b = load(right + i, lanes); \
+                store(expression, out + i, lanes);                               \
+            })
+
+    switch (function) {
+        FUNCTION(Add, a + b);
+        FUNCTION(Sub, a - b);
+        FUNCTION(Mul, a * b);
+        FUNCTION(Div, a / b);
+        FUNCTION(Min, b != b ? b : at_most(a, b));
+        FUNCTION(Max, b != b ? b : at_least(a, b));
+    }
+#undef FUNCTION
+}
+
+// Sums term(offset, lanes) in four chains, which hides the adder's latency.
+template <class Term>
+ALWAYS_INLINE float sum_terms(int64_t count, Term term) {
+    Vec sums[4] = {};
+    int64_t done = 0;
+    for (; done + 4 * kLanes <= count; done += 4 * kLanes)
+        for (int chain = 0; chain < 4; ++chain) sums[chain] += term(done + chain * kLanes, kLanes);
+    for_vectors(
+        count - done, VECTOR_BODY(i, lanes) { sums[0] += first_lanes(term(done + i, lanes), lanes, 0); });
+    return sum_of_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
+}
+
+float sum(const float* in, int64_t count) {
+    return sum_terms(count, VECTOR_BODY(i, lanes) { return load(in + i, lanes); });
+}
+
+void layer_norm(const float* in, const float* scale, const float* bias, float epsilon, float* out,
+                int64_t count) {
+    const float mean = sum(in, count) / float(count);
+    const float squares = sum_terms(
+        count, VECTOR_BODY(i, lanes) {
+            const Vec centred = load(in + i, lanes) - mean;
+            return centred * centred;
+        });
+    const float inverse = 1.0f / __builtin_sqrtf(squares / float(count) + epsilon);
+    for_vectors(
+        count, VECTOR_BODY(i, lanes) {
+            const Vec normal = (load(in + i, lanes) - mean) * inverse;
+            store(normal * load(scale + i, lanes) + load(bias + i, lanes), out + i, lanes);
+        });
+}
+
+bool softmax(const float* in, float* out, int64_t count) {
+    Vec peaks = splat(-kInfinity);
+    for_vectors(
+        count, VECTOR_BODY(i, lanes) {
+            peaks = at_least(peaks, first_lanes(load(in + i, lanes), lanes, -kInfinity));
+        });
+    const float peak = largest_lane(peaks);
+    const float total = sum_terms(
+        count, VECTOR_BODY(i, lanes) {
+            const Vec weight = exponential_of_negative(load(in + i, lanes) - peak);
+            store(weight, out + i, lanes);
+            return weight;
+        });
+    const float inverse = 1.0f / total;
+    for_vectors(count, VECTOR_BODY(i, lanes) { store(load(out + i, lanes) * inverse, out + i, lanes); });
+    return total == total;
+}
+
+float quantize(const float* in, bool asymmetric, int16_t* out, int64_t count) {
+    constexpr float kRounder = 0x1.8p23f;  // Adding it rounds to even and leaves the integer in the low bits.
+    Vec above{}, below{};
+    Ints not_finite{};
+    for_vectors(
+        count, VECTOR_BODY(i, lanes) {
+            const Vec x = load(in + i, lanes);
+            above = at_least(above, x);
+            below = at_least(below, -x);
+            not_finite |= ~(magnitude(x) < kInfinity);
+        });
+    const float high = largest_lane(above), low = largest_lane(below);
+    const float scale = asymmetric ? (high + low) / 255.0f : (high > low ? high : low) / 127.0f;
+    if (any_lane(not_finite) || scale == 0) {
+        __builtin_memset(out, 0, count * sizeof(int16_t));
+        return any_lane(not_finite) ? __builtin_nanf("") : 0;
+    }
+    const float lowest = asymmetric ? (kRounder - low / scale) - kRounder : -127.0f;
+    const float highest = asymmetric ? lowest + 255.0f : 127.0f;
+    for_vectors(
+        count, VECTOR_BODY(i, lanes) {
+            const Vec steps = at_most(at_least(load(in + i, lanes) / scale, splat(lowest)), splat(highest));
+            store(__builtin_convertvector(Ints(steps + kRounder), Shorts), out + i, lanes);
+        });
+    return scale;
+}
+
+void transpose_to_panel(const float* in, int64_t stride, int64_t rows, int64_t depth, float* panel) {
+    for (int64_t first = 0; first < kPanelWidth; first += kLanes)
+        for_vectors(
+            depth, VECTOR_BODY(k, lanes) {
+                Vec block[kLanes];
+                for (int i = 0; i < kLanes; ++i)
+                    block[i] = first + i < rows ? load(in + (first + i) * stride + k, lanes) : Vec{};
+                transpose(block);
+                for (int i = 0; i < lanes; ++i) store(block[i], panel + (k + i) * kPanelWidth + first);
+            });
+}
+
+}  // namespace
+}  // namespace narrowcast

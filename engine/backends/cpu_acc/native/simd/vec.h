@@ -1,0 +1,156 @@
+// The vector type that the kernels are written over, and the few operations that need intrinsics.
+//
+// Everything under simd/ has internal linkage and avoids the standard library's templates: the linker
+// would otherwise be free to hand an AVX2 copy of a function to the portable path.
+#pragma once
+
+#include "kernels.h"
+
+#if defined(__SSE2__)
+#include <immintrin.h>
+#endif
+
+#define ALWAYS_INLINE inline __attribute__((always_inline))
+
+namespace narrowcast {
+namespace {
+
+#if defined(__AVX2__)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+
+using Vec = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+using Shorts = int16_t __attribute__((vector_size(2 * kLanes)));
+
+constexpr float kInfinity = __builtin_inff();
+
+// Lanes past `count` read as zero and are not written.
+template <class V = Vec, class T>
+ALWAYS_INLINE V load(const T* from, int64_t count = kLanes) {
+    V value{};
+    __builtin_memcpy(&value, from, count * (sizeof(V) / kLanes));
+    return value;
+}
+
+template <class V, class T>
+ALWAYS_INLINE void store(V value, T* to, int64_t count = kLanes) {
+    __builtin_memcpy(to, &value, count * (sizeof(V) / kLanes));
+}
+
+// Calls body(offset, lanes) over whole vectors, where `lanes` is a constant, and then over the remainder.
+template <class Body>
+ALWAYS_INLINE void for_vectors(int64_t count, Body body) {
+    int64_t offset = 0;
+    for (; offset + kLanes <= count; offset += kLanes) body(offset, kLanes);
+    if (offset < count) body(offset, (count - offset) & (kLanes - 1));
+}
+#define VECTOR_BODY(offset, lanes) [&](int64_t offset, int64_t lanes) __attribute__((always_inline))
+
+ALWAYS_INLINE Vec splat(float value) { return value - Vec{}; }
+ALWAYS_INLINE Vec magnitude(Vec x) { return Vec(Bits(x) & 0x7fffffff); }
+
+// These two pass on a NaN in `x`.
+ALWAYS_INLINE Vec at_least(Vec x, Vec low) {
+#if defined(__AVX2__)
+    return _mm256_max_ps(low, x);
+#else
+    return low > x ? low : x;
+#endif
+}
+
+ALWAYS_INLINE Vec at_most(Vec x, Vec high) {
+#if defined(__AVX2__)
+    return _mm256_min_ps(high, x);
+#else
+    return high < x ? high : x;
+#endif
+}
+
+ALWAYS_INLINE Vec first_lanes(Vec x, int64_t count, float others) {
+    if (count == kLanes) return x;
+    Ints lane;
+    for (int i = 0; i < kLanes; ++i) lane[i] = i;
+    return lane < int32_t(count) ? x : splat(others);
+}
+
+ALWAYS_INLINE float sum_of_lanes(Vec x) {
+    for (int half = kLanes / 2; half > 0; half /= 2)
+        for (int i = 0; i < half; ++i) x[i] += x[i + half];
+    return x[0];
+}
+
+ALWAYS_INLINE float largest_lane(Vec x) {
+    float largest = x[0];
+    for (int i = 1; i < kLanes; ++i) largest = x[i] > largest ? x[i] : largest;
+    return largest;
+}
+
+ALWAYS_INLINE bool any_lane(Ints mask) {
+#if defined(__AVX2__)
+    return !_mm256_testz_si256(__m256i(mask), __m256i(mask));
+#else
+    return mask[0] | mask[1] | mask[2] | mask[3];
+#endif
+}
+
+ALWAYS_INLINE Vec square_root(Vec x) {
+    for (int i = 0; i < kLanes; ++i) x[i] = __builtin_sqrtf(x[i]);
+    return x;
+}
+
+// Sign-extends 2 * kLanes bytes to kLanes pairs of int16.
+ALWAYS_INLINE Ints load_byte_pairs(const int8_t* from) {
+#if defined(__AVX2__)
+    return Ints(_mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
+#else
+    using Bytes = int8_t __attribute__((vector_size(2 * kLanes)));
+    using Pairs = int16_t __attribute__((vector_size(4 * kLanes)));
+    return Ints(__builtin_convertvector(load<Bytes>(from), Pairs));
+#endif
+}
+
+// The dot product of each lane's pair of int16. Unlike x86's byte multiply, it cannot saturate.
+ALWAYS_INLINE Ints dot_pairs(Ints left, Ints right) {
+#if defined(__AVX2__)
+    return Ints(_mm256_madd_epi16(__m256i(left), __m256i(right)));
+#elif defined(__SSE2__)
+    return Ints(_mm_madd_epi16(__m128i(left), __m128i(right)));
+#else
+    const auto low = [](Ints pairs) { return Ints(Bits(pairs) << 16) >> 16; };
+    return low(left) * low(right) + (left >> 16) * (right >> 16);
+#endif
+}
+
+ALWAYS_INLINE void transpose(Vec (&rows)[kLanes]) {
+#if defined(__AVX2__)
+    Vec pairs[8], quads[8];
+    for (int i = 0; i < 8; i += 2) {
+        pairs[i] = _mm256_unpacklo_ps(rows[i], rows[i + 1]);
+        pairs[i + 1] = _mm256_unpackhi_ps(rows[i], rows[i + 1]);
+    }
+    for (int i = 0; i < 8; i += 4)
+        for (int j = 0; j < 2; ++j) {
+            quads[i + 2 * j] = _mm256_shuffle_ps(pairs[i + j], pairs[i + j + 2], 0x44);
+            quads[i + 2 * j + 1] = _mm256_shuffle_ps(pairs[i + j], pairs[i + j + 2], 0xee);
+        }
+    for (int i = 0; i < 4; ++i) {
+        rows[i] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x20);
+        rows[i + 4] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x31);
+    }
+#else
+    for (int i = 0; i < kLanes; ++i)
+        for (int j = 0; j < i; ++j) {
+            const float upper = rows[j][i];
+            rows[j][i] = rows[i][j];
+            rows[i][j] = upper;
+        }
+#endif
+}
+
+}  // namespace
+}  // namespace narrowcast

@@ -1,0 +1,121 @@
+// A step of a program, and what an operator sees while it runs one.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <map>
+#include <string_view>
+
+#include "arena.h"
+#include "tensor.h"
+#include "thread_pool.h"
+
+namespace narrowcast {
+
+class Call;
+
+struct Operator {
+    void (*run)(Call&);
+    // Otherwise the step loop puts channels-last inputs back in ONNX's order first.
+    bool takes_channels_last = false;
+};
+
+using OperatorTable = std::map<std::string, Operator, std::less<>>;
+
+template <class T>
+using Parameters = std::map<std::string, T, std::less<>>;
+
+constexpr int kAbsent = -1;
+
+struct Step {
+    std::string layer;
+    Operator op;
+    std::vector<int> inputs, outputs, releases;  // Slots of the run's table of tensors.
+    DType dtype;                                 // Of the outputs.
+    Parameters<Shape> integers;
+    Parameters<float> numbers;
+};
+
+class Call {
+  public:
+    Call(const Step& step, std::vector<Tensor>& slots, const Kernels& kernels, Arena& arena, ThreadPool& pool)
+        : kernels(kernels), step_(step), slots_(slots), arena_(arena), pool_(pool) {}
+
+    const Kernels& kernels;
+
+    size_t input_count() const { return step_.inputs.size(); }
+    size_t output_count() const { return step_.outputs.size(); }
+    bool has_input(size_t index) const { return index < input_count() && step_.inputs[index] != kAbsent; }
+    const Tensor& input(size_t index) const {
+        REQUIRE(has_input(index), "input " + std::to_string(index) + " is missing");
+        return slots_[step_.inputs[index]];
+    }
+    DType dtype() const { return step_.dtype; }
+    void set_output(Tensor tensor, size_t index = 0) { slots_[step_.outputs.at(index)] = std::move(tensor); }
+
+    bool has(std::string_view name) const {
+        return step_.integers.contains(name) || step_.numbers.contains(name);
+    }
+    const Shape& integers(std::string_view name) const { return parameter(step_.integers, name); }
+    int64_t integer(std::string_view name) const { return integers(name).at(0); }
+    float number(std::string_view name) const { return parameter(step_.numbers, name); }
+    // What older opsets give as an attribute and newer ones as an input. Empty when there is neither.
+    Shape integers_or_input(std::string_view name, size_t index) const {
+        return has(name) ? integers(name) : has_input(index) ? input(index).integers() : Shape{};
+    }
+
+    Tensor allocate(DType dtype, Shape shape, bool channels_last = false) const {
+        std::shared_ptr<void> block = arena_.allocate(volume(shape) * size_of(dtype));
+        return {dtype, std::move(shape), static_cast<char*>(block.get()), block, channels_last};
+    }
+    // Row `thread` of the result is that thread's own.
+    Tensor scratch_per_thread(int64_t floats) const {
+        return allocate(DType::Float32, {pool_.threads(), round_up(floats, 16)});
+    }
+
+    int threads() const { return pool_.threads(); }
+
+    // Calls body(task, thread). `cost` is the whole loop's, in elements handled; a small loop stays here.
+    template <class Body>
+    void parallel(int64_t tasks, double cost, const Body& body) const {
+        if (cost >= kWorthSharing) return pool_.run(tasks, body);
+        for (int64_t task = 0; task < tasks; ++task) body(task, 0);
+    }
+
+    // Calls body(first, end, thread) on ranges of items that each handle `item_cost` elements.
+    template <class Body>
+    void parallel_ranges(int64_t items, int64_t item_cost, const Body& body) const {
+        const int64_t grain = std::max<int64_t>(1, kWorthSharing / 4 / std::max<int64_t>(item_cost, 1));
+        parallel(divide_up(items, grain), double(items) * double(item_cost), [&](int64_t task, int thread) {
+            body(task * grain, std::min(items, (task + 1) * grain), thread);
+        });
+    }
+
+    void note_overflow(bool happened) {
+        if (happened) overflowed_.store(true, std::memory_order_relaxed);
+    }
+    bool overflowed() const { return overflowed_.load(std::memory_order_relaxed); }
+
+  private:
+    static constexpr int64_t kWorthSharing = 16384;
+
+    template <class T>
+    static const T& parameter(const Parameters<T>& parameters, std::string_view name) {
+        const auto found = parameters.find(name);
+        if (found == parameters.end())
+            throw std::logic_error("the step has no parameter " + std::string(name));
+        return found->second;
+    }
+
+    const Step& step_;
+    std::vector<Tensor>& slots_;
+    Arena& arena_;
+    ThreadPool& pool_;
+    std::atomic<bool> overflowed_{false};
+};
+
+inline float* row_of(const Tensor& matrix, int64_t row) {
+    return matrix.as<float>() + row * matrix.shape.back();
+}
+
+}  // namespace narrowcast
