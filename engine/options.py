@@ -1,6 +1,7 @@
 """What a user may ask of the optimizer, and the defaults that follow from it."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -21,6 +22,14 @@ DEFAULT_MAX_ERROR = {"float16": 0.01, "bfloat16": 0.05, "int8": 0.15}
 DEFAULT_SCOPE: dict[str, "Scope"] = {"float16": "network", "bfloat16": "matmul"}
 
 Scope = Literal["network", "matmul", "weights"]
+
+
+@dataclass(frozen=True)
+class ModelLimits:
+    """Bounds on an untrusted model's structure."""
+
+    max_nodes: int = 1_000_000
+    max_subgraph_depth: int = 16
 
 
 class Options(BaseModel):

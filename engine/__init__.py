@@ -1,0 +1,89 @@
+"""Lower a model to fp16, bf16 or int8 weights, place its layers on backends, and run it."""
+
+import os
+from typing import TYPE_CHECKING, Any
+
+# ONNX Runtime uploads telemetry unless this is set before its first import. Every entry point passes here.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+from engine.backends import check_backends, list_backends
+from engine.control import RunControl
+from engine.description import (
+    Accuracy,
+    BackendInfo,
+    Batching,
+    Description,
+    LayerInfo,
+    OutputAccuracy,
+    Quantization,
+    RaisedLayer,
+    SampledInput,
+    Summary,
+    TensorInfo,
+)
+from engine.errors import (
+    BuildFailed,
+    Cancelled,
+    ConflictingPrecision,
+    DamagedNetwork,
+    EngineError,
+    InvalidInput,
+    InvalidModel,
+    InvalidOptions,
+    NoBackend,
+    TooLarge,
+    UnsupportedLayer,
+)
+from engine.host import default_threads, fingerprint
+from engine.network import LayerMeasurement, Network, RunResult, load, read_description
+from engine.options import ModelLimits, Options
+
+__all__ = [
+    "Accuracy",
+    "BackendInfo",
+    "Batching",
+    "BuildFailed",
+    "Cancelled",
+    "ConflictingPrecision",
+    "DamagedNetwork",
+    "Description",
+    "EngineError",
+    "InvalidInput",
+    "InvalidModel",
+    "InvalidOptions",
+    "LayerInfo",
+    "LayerMeasurement",
+    "ModelLimits",
+    "Network",
+    "NoBackend",
+    "Options",
+    "OutputAccuracy",
+    "Quantization",
+    "RaisedLayer",
+    "RunControl",
+    "RunResult",
+    "SampledInput",
+    "Summary",
+    "TensorInfo",
+    "TooLarge",
+    "UnsupportedLayer",
+    "check_backends",
+    "default_threads",
+    "fingerprint",
+    "list_backends",
+    "load",
+    "optimize",
+    "read_description",
+]
+
+if TYPE_CHECKING:
+    from engine.optimizer import optimize
+else:
+
+    def __getattr__(name: str) -> Any:
+        # Building needs the onnx package. A process that only serves saved networks never loads it.
+        if name != "optimize":
+            raise AttributeError(f"module 'engine' has no attribute {name!r}")
+        from engine.optimizer import optimize
+
+        return optimize

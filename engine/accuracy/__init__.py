@@ -1,0 +1,1 @@
+"""The guard, and the measurements that it rests on."""

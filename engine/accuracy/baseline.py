@@ -1,0 +1,171 @@
+"""Samples, with the unmodified model's answers to them: what every build is measured against."""
+
+import math
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from engine import dtypes
+from engine.accuracy.comparison import all_finite, compare, holds_class_scores, relative_error
+from engine.accuracy.synthetic import candidate_samples
+from engine.control import Observer, Run, RunControl
+from engine.description import OutputAccuracy, SampledInput
+from engine.errors import Cancelled, InvalidInput, TooLarge
+from engine.feeds import check_feed, conflicting_dimensions
+from engine.graph import Graph
+from engine.plan import Plan
+from engine.signatures import RANDOM
+
+Feed = Mapping[str, Any]
+
+# Made-up integers may ask for an endless Loop or a vast tensor.
+_SYNTHETIC_SECONDS = 60
+_SYNTHETIC_BYTES = 4 * 2**30
+_REPEATABLE = 1e-4
+
+
+@dataclass(frozen=True)
+class Trial:
+    answers: list[dict[str, Any]]
+    overflowed: bool = False
+    fault: str | None = None
+
+
+@dataclass(frozen=True)
+class Baseline:
+    origin: Literal["uploaded", "synthetic", "none"]
+    feeds: Sequence[Feed] = ()
+    answers: Sequence[Mapping[str, Any]] = ()
+    judged: Sequence[str] = ()
+    """The outputs that the model itself gives the same way twice."""
+    warnings: list[str] = field(default_factory=list)
+
+    def run(self, plan: Plan, observer: Observer | None = None) -> Trial:
+        run = Run(observer=observer)
+        try:
+            answers = [plan.run(feed, run) for feed in self.feeds]
+        except (InvalidInput, TooLarge) as error:
+            return Trial([], bool(run.overflows), str(error))
+        return Trial(answers, bool(run.overflows))
+
+    def error(self, trial: Trial) -> float:
+        """That of the worst output."""
+        if trial.fault:
+            return math.inf
+        errors = (
+            relative_error(_column(trial.answers, name), _column(self.answers, name)) for name in self.judged
+        )
+        return max(errors, default=0.0)
+
+    def report(self, trial: Trial, graph: Graph) -> dict[str, OutputAccuracy]:
+        tensors = {info.name: tensor for info, tensor in zip(graph.outputs, graph.results, strict=True)}
+        return {
+            name: compare(
+                _column(trial.answers, name),
+                _column(self.answers, name),
+                is_scores=holds_class_scores(graph, name, tensors[name]),
+            )
+            for name in (() if trial.fault else self.judged)
+        }
+
+    def sampled_inputs(self) -> dict[str, SampledInput]:
+        described = {}
+        for name in self.feeds[0] if self.feeds else ():
+            arrays = [value for value in _column(self.feeds, name) if isinstance(value, np.ndarray)]
+            ends = [
+                end
+                for array in arrays
+                if array.dtype.kind not in "Oc"
+                for end in dtypes.finite_range(array) or ()
+            ]
+            shapes = [list(shape) for shape in dict.fromkeys(array.shape for array in arrays)]
+            described[name] = SampledInput(
+                shapes=shapes, min=min(ends, default=None), max=max(ends, default=None)
+            )
+        return described
+
+
+def check_samples(graph: Graph, samples: Sequence[Any]) -> list[Feed]:
+    feeds: list[Feed] = []
+    for index, sample in enumerate([samples] if isinstance(samples, Mapping) else samples):
+        if not isinstance(sample, Mapping) and len(graph.inputs) == 1:
+            sample = {graph.inputs[0].name: sample}
+        try:
+            feeds.append(check_feed(graph.inputs, sample))
+        except InvalidInput as error:
+            raise InvalidInput(f"sample {index}: {error}") from error
+    return feeds
+
+
+def take_baseline(source: Graph, reference: Plan, uploaded: Sequence[Feed], *, predictable: bool) -> Baseline:
+    origin: Literal["uploaded", "synthetic"] = "uploaded" if uploaded else "synthetic"
+    if uploaded:
+        feeds, answers = (
+            uploaded,
+            [_answer(source, reference, feed, index) for index, feed in enumerate(uploaded)],
+        )
+        warnings = []
+    elif made_up := _make_up(source, reference, predictable):
+        feeds, answers = made_up
+        warnings = [
+            "accuracy was measured on synthetic inputs, which may say little about real ones. Upload samples."
+        ]
+    else:
+        return Baseline(
+            "none", warnings=["no input could be made up, so accuracy was not measured. Upload samples."]
+        )
+
+    judged = [info.name for info in source.outputs]
+    if any(layer.kind in RANDOM or layer.kind == "Dropout" or layer.has_subgraph for layer in source.layers):
+        again = [reference.run(feed, Run()) for feed in feeds]
+        for name in [
+            name
+            for name in judged
+            if relative_error(_column(again, name), _column(answers, name)) > _REPEATABLE
+        ]:
+            judged.remove(name)
+            warnings.append(f'output "{name}" is random, so its accuracy was not measured.')
+    return Baseline(origin, feeds, answers, judged, warnings)
+
+
+def _answer(source: Graph, reference: Plan, feed: Feed, index: int) -> dict[str, Any]:
+    try:
+        return reference.run(feed, Run())
+    except InvalidInput as error:
+        hint = conflicting_dimensions(source.inputs, feed)
+        raise InvalidInput(
+            f"sample {index} does not suit the model's {str(error).rstrip('.')}.{hint}"
+        ) from error
+
+
+def _make_up(
+    source: Graph, reference: Plan, predictable: bool
+) -> tuple[Sequence[Feed], list[dict[str, Any]]] | None:
+    """The first set of requests with finite answers; failing that, the first that runs at all."""
+    control, fallback = RunControl(None if predictable else _SYNTHETIC_BYTES), None
+    timer = threading.Timer(_SYNTHETIC_SECONDS, control.cancel)
+    if not predictable:
+        timer.start()
+    try:
+        for feeds in candidate_samples(source):
+            try:
+                answers = [reference.run(feed, Run(control)) for feed in feeds]
+            except (InvalidInput, TooLarge, MemoryError):
+                continue
+            if all(all_finite(value) for answer in answers for value in answer.values()):
+                return feeds, answers
+            if fallback:
+                break
+            fallback = feeds, answers
+    except Cancelled:
+        pass
+    finally:
+        timer.cancel()
+    return fallback
+
+
+def _column(rows: Sequence[Mapping[str, Any]], name: str) -> list[Any]:
+    return [row[name] for row in rows]

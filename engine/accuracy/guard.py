@@ -1,0 +1,112 @@
+"""The guard's steps in order, and what is said of the result."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from engine.accuracy.baseline import Baseline
+from engine.accuracy.rules import apply_rules
+from engine.accuracy.verify import Verified, Verifier
+from engine.description import Accuracy, RaisedLayer
+from engine.dtypes import HALVES
+from engine.errors import BuildFailed
+from engine.graph import Graph
+from engine.options import DEFAULT_MAX_ERROR, Options
+from engine.passes.lower import keep_in_float32
+from engine.pipeline import Build, Compiler, reference_build
+from engine.signatures import is_plain, narrow_dtypes
+
+_LOW_AGREEMENT = 0.9
+# Float32 differs between runtimes by far less than this. More means that a rewrite or a kernel is at fault.
+_FLOAT32_DISAGREEMENT = 1e-2
+
+
+def protect(lowered: Graph, options: Options) -> Graph:
+    """Applies the rules, to a model that arrived in 16 bits as to one that we lowered."""
+    halves = {dtype for layer in lowered.layers if not is_plain(layer) for dtype in layer.dtypes & HALVES}
+    for half in sorted(halves) if options.guard else ():
+        lowered = keep_in_float32(lowered, apply_rules(lowered, half))
+    return lowered
+
+
+@dataclass(frozen=True)
+class Outcome:
+    build: Build
+    accuracy: Accuracy
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
+class Guard:
+    source: Graph
+    lowered: Graph
+    options: Options
+    compiler: Compiler
+    baseline: Baseline
+
+    def run(self, earlier: Sequence[RaisedLayer], on_trial: Callable[[], None]) -> Outcome:
+        budget, warnings = self._budget(), []
+        verifier = Verifier(self.lowered, self.compiler, self.baseline, on_trial)
+        result = verifier.measure(self._still_raised(earlier))
+        if self.options.guard and self.baseline.feeds:
+            if budget is not None:
+                result = verifier.guard(result, budget)
+            if self.baseline.error(result.trial) > max(budget or 0, _FLOAT32_DISAGREEMENT):
+                result = self._as_written(result, warnings)
+
+        error = self.baseline.error(result.trial)
+        outputs = self.baseline.report(result.trial, self.lowered)
+        if result.trial.fault:
+            warnings.append(f"the network fails on its samples, in {result.trial.fault}")
+        elif error > (math.inf if budget is None else budget):
+            size = f"{error:.2g}" if math.isfinite(error) else "not finite"
+            warnings.append(f"the relative error on the samples is {size}, over max_error of {budget:g}.")
+        warnings += [
+            f'the top choice of output "{name}" agrees with the original model\'s only {found.top1_agreement:.0%} of the time.'
+            for name, found in outputs.items()
+            if found.top1_agreement is not None and found.top1_agreement < _LOW_AGREEMENT
+        ]
+        accuracy = Accuracy(
+            samples=self.baseline.origin,
+            relative_error=error if self.baseline.judged and math.isfinite(error) else None,
+            max_error=budget,
+            outputs=outputs,
+            inputs=self.baseline.sampled_inputs(),
+            raised=result.raised,
+        )
+        return Outcome(result.build, accuracy, warnings)
+
+    def _budget(self) -> float | None:
+        """A model that arrives with narrow layers has their default budget, whatever the options."""
+        if self.options.max_error is not None:
+            return self.options.max_error
+        budgets = [
+            DEFAULT_MAX_ERROR[dtype] for layer in self.lowered.layers for dtype in narrow_dtypes(layer)
+        ]
+        return max(filter(None, [*budgets, self.options.effective_max_error]), default=None)
+
+    def _still_raised(self, earlier: Sequence[RaisedLayer]) -> list[RaisedLayer]:
+        """Matched by source node, since another release may fuse and name its layers differently."""
+        by_source = {source: raised for raised in earlier for source in raised.sources}
+        return [
+            match.model_copy(update={"name": layer.name, "sources": list(layer.sources)})
+            for layer in self.lowered.layers
+            if not is_plain(layer) and (match := next(filter(None, map(by_source.get, layer.sources)), None))
+        ]
+
+    def _as_written(self, result: Verified, warnings: list[str]) -> Verified:
+        """The last resort when even float32 gives another answer: serve the model as it came."""
+        fault = (
+            f"fails in {result.trial.fault}" if result.trial.fault else "disagrees with the original model"
+        )
+        if self.options.backends is not None and "CpuOrt" not in self.options.backends:
+            if result.trial.fault:
+                raise BuildFailed(
+                    f"on the requested backends the network {fault}. Add CpuOrt to the backends."
+                )
+            return result
+        build = reference_build(self.source, self.compiler.threads, f"the optimized network {fault}")
+        warnings.append(
+            f"even in float32 the optimized network {fault}, so the model is served as it was written."
+        )
+        return Verified(build, self.baseline.run(build.plan), [])

@@ -1,0 +1,53 @@
+"""What a backend must answer: is it available, does it take this layer, and how does a partition run."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from engine.control import Run
+from engine.description import BackendInfo
+from engine.graph import Graph, Layer
+
+Executable = Callable[[Sequence[Any], Run], Sequence[Any]]
+"""A partition's inputs to its outputs, from any number of threads at once.
+
+It raises `InvalidInput` with a message that starts with the layer at fault, calls `run.observer` for each
+of its layers if there is one, and notes overflows in `run.overflows`.
+"""
+
+
+@dataclass(frozen=True)
+class Partition:
+    backend: str
+    layers: tuple[Layer, ...]
+    inputs: tuple[str, ...]
+    """Constants are not among them."""
+    outputs: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Compiled:
+    program: Any
+    """JSON's types and NumPy arrays. It is saved as it is, and its arrays come back memory-mapped."""
+    kernels: Mapping[str, str]
+    """The kernel that runs each layer."""
+
+
+class Backend(ABC):
+    """An instance serves one build, so it may keep what it derives from a constant by the constant's name."""
+
+    id: ClassVar[str]
+
+    @abstractmethod
+    def info(self) -> BackendInfo: ...
+
+    @abstractmethod
+    def refusal(self, layer: Layer, graph: Graph) -> str | None:
+        """Why this backend cannot run the layer in `layer.reads` and `layer.writes`; None if it can."""
+
+    @abstractmethod
+    def compile(self, partition: Partition, graph: Graph) -> Compiled: ...
+
+    @abstractmethod
+    def load(self, program: Any, threads: int) -> Executable: ...

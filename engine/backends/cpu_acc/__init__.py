@@ -1,0 +1,60 @@
+"""Our own C++ kernels: 16-bit and int8 weights widened in registers, and a partition in one native call."""
+
+import os
+from typing import Any
+
+from engine.backends.base import Backend, Compiled, Executable, Partition
+from engine.description import BackendInfo
+from engine.dtypes import Array
+from engine.graph import Graph, Layer
+
+ISA_VARIABLE = "NARROWCAST_ISA"
+
+
+class CpuAcc(Backend):
+    id = "CpuAcc"
+
+    def __init__(self) -> None:
+        self._prepared: dict[str, Array] = {}
+        try:
+            from engine.backends.cpu_acc._native import supported_isas
+        except ImportError as error:
+            self._isa = ""
+            self._fault: str | None = (
+                f"its native extension is missing; install with a C++20 compiler ({error})"
+            )
+            return
+        supported = supported_isas()
+        self._isa = os.environ.get(ISA_VARIABLE) or supported[0]
+        self._fault = None
+        if self._isa not in supported:
+            self._fault = f"{ISA_VARIABLE} is {self._isa}, but this CPU runs only {' and '.join(supported)}"
+
+    def info(self) -> BackendInfo:
+        return BackendInfo(
+            id=self.id,
+            available=self._fault is None,
+            reason=self._fault,
+            dtypes=["float32", "float16", "bfloat16", "int8"],
+            device="cpu" if self._fault else f"cpu ({self._isa})",
+        )
+
+    def refusal(self, layer: Layer, graph: Graph) -> str | None:
+        from engine.backends.cpu_acc.steps import Refusal
+        from engine.backends.cpu_acc.translate import translate
+
+        try:
+            translate(layer, graph)
+        except Refusal as refusal:
+            return str(refusal)
+        return None
+
+    def compile(self, partition: Partition, graph: Graph) -> Compiled:
+        from engine.backends.cpu_acc.program import compile_partition
+
+        return compile_partition(partition, graph, self._isa, self._prepared)
+
+    def load(self, program: Any, threads: int) -> Executable:
+        from engine.backends.cpu_acc.runner import Runner
+
+        return Runner(program, threads)

@@ -1,0 +1,45 @@
+import enum
+from collections.abc import Callable, Mapping, Sequence
+
+from engine.dtypes import Array
+
+class DType(enum.Enum):
+    float32 = 0
+
+class Unary(enum.Enum):
+    Abs = 1
+
+class BadData(Exception): ...
+class OverLimit(Exception): ...
+class Cancelled(Exception): ...
+
+def supported_isas() -> list[str]: ...
+
+class Control:
+    max_bytes: int
+    overflowed_layer: str | None
+    def cancel(self) -> None: ...
+
+class Program:
+    def __init__(self, slot_count: int, isa: str, threads: int) -> None: ...
+    def add_constant(self, slot: int, dtype: DType, array: Array, /) -> None: ...
+    def add_input(self, slot: int, dtype: DType, /) -> None: ...
+    def add_output(self, slot: int, /) -> None: ...
+    def add_step(
+        self,
+        layer: str,
+        op: str,
+        inputs: Sequence[int],
+        outputs: Sequence[int],
+        releases: Sequence[int],
+        dtype: DType,
+        integers: Mapping[str, Sequence[int]],
+        numbers: Mapping[str, float],
+        /,
+    ) -> None: ...
+    def run(
+        self,
+        inputs: Sequence[Array],
+        control: Control,
+        observer: Callable[[int, float, list[Array]], None] | None = None,
+    ) -> list[Array]: ...

@@ -1,0 +1,74 @@
+"""Folds neighbours into FullyConnected and Conv steps. The kernel rounds as the separate steps would."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from engine.backends.cpu_acc._native import DType
+from engine.backends.cpu_acc.steps import RESIDUAL, Step
+from engine.dtypes import HALVES
+from engine.graph import DATA, Graph, Layer
+
+_PRODUCTS = frozenset({"fully_connected", "conv", "depthwise_conv"})
+
+
+@dataclass(frozen=True)
+class Fused:
+    step: Step
+    host: Layer
+    """The layer whose kernel runs."""
+    last: Layer
+    """The layer whose outputs the step writes."""
+
+
+def fuse(
+    layers: Sequence[Layer], steps: Mapping[str, Step], graph: Graph
+) -> tuple[list[Fused], dict[str, Layer]]:
+    """The steps that run, and for each absorbed layer its host."""
+    hosts: dict[str, Layer] = {}
+    by_last_layer: dict[str, Fused] = {}
+
+    def follower(fused: Fused, op: str) -> Layer | None:
+        reader = graph.sole_reader(fused.last.outputs[0])
+        if reader is None or reader.name not in steps or reader.name in hosts or steps[reader.name].op != op:
+            return None
+        return reader if reader.dtypes == set(fused.host.writes) else None
+
+    for layer in reversed(layers):
+        if steps[layer.name].op not in _PRODUCTS:
+            continue
+        fused = Fused(steps[layer.name], layer, layer)
+        if (add := follower(fused, "add")) and add.inputs[0] != add.inputs[1]:
+            residual = next(name for name in add.inputs if name != layer.outputs[0])
+            fused = Fused(replace(fused.step, inputs=[*fused.step.inputs[:RESIDUAL], residual]), layer, add)
+            hosts[add.name] = layer
+        if activation := follower(fused, "activation"):
+            own = steps[activation.name]
+            step = replace(fused.step, integers={**fused.step.integers, **own.integers}, numbers=own.numbers)
+            fused = Fused(step, layer, activation)
+            hosts[activation.name] = layer
+        by_last_layer[fused.last.name] = fused
+
+    by_host = {fused.host.name: fused for fused in by_last_layer.values()}
+    for layer in layers:
+        if not (layer.is_converter and layer.writes[0] in HALVES) or graph.is_result(
+            narrow := layer.outputs[0]
+        ):
+            continue
+        readers = [by_host.get(reader.name) for reader in graph.readers(narrow)]
+        takers = [fused for fused in readers if fused and fused.step.inputs[DATA] == narrow]
+        used_otherwise = any(narrow in fused.step.inputs[1:] for fused in takers)
+        if takers and len(takers) == len(readers) and not used_otherwise:
+            hosts[layer.name] = takers[0].host
+            for fused in takers:
+                integers = {**fused.step.integers, "round_through": DType[layer.writes[0]].value}
+                step = replace(
+                    fused.step, inputs=[layer.inputs[0], *fused.step.inputs[1:]], integers=integers
+                )
+                by_last_layer[fused.last.name] = replace(fused, step=step)
+
+    running = [
+        by_last_layer.get(layer.name) or Fused(steps[layer.name], layer, layer)
+        for layer in layers
+        if layer.name in by_last_layer or not (layer.name in hosts or layer.name in by_host)
+    ]
+    return running, hosts

@@ -1,0 +1,40 @@
+"""Weights in the order in which the multiply kernel streams them. The layout suits every instruction set."""
+
+import numpy as np
+
+from engine.dtypes import BFLOAT16, Array, dtype_name
+
+PANEL_WIDTH = 16
+_CACHE_LINE = 64
+
+
+def pack_panels(weights: Array) -> Array:
+    """[depth, columns] to [panel, depth, 16], with zeros to fill the last panel."""
+    depth, columns = weights.shape
+    pairs = weights.dtype == np.int8
+    bits = weights.view(f"u{weights.itemsize}")
+    if columns % PANEL_WIDTH or (pairs and depth % 2):
+        bits = np.pad(bits, ((0, pairs * depth % 2), (0, -columns % PANEL_WIDTH)))
+    depth, panels = bits.shape[0], bits.shape[1] // PANEL_WIDTH
+    if pairs:  # Two consecutive depths of a column lie together, for the pairwise integer multiply.
+        ordered = bits.reshape(depth // 2, 2, panels, PANEL_WIDTH).transpose(2, 0, 3, 1)
+    elif dtype_name(weights.dtype) == BFLOAT16:  # Columns j and j + 8 share a 32-bit word.
+        ordered = bits.reshape(depth, panels, 2, PANEL_WIDTH // 2).transpose(1, 0, 3, 2)
+    else:
+        ordered = bits.reshape(depth, panels, PANEL_WIDTH).transpose(1, 0, 2)
+    return aligned(ordered).reshape(panels, depth, PANEL_WIDTH).view(weights.dtype)
+
+
+def pack_filters(weights: Array, groups: int) -> Array:
+    """Conv weights as each group's panels, with the depth ordered by kernel position and then by channel."""
+    filters = np.moveaxis(weights, 1, -1).reshape(groups, len(weights) // groups, -1)
+    return aligned(np.stack([pack_panels(group.T) for group in filters]))
+
+
+def aligned(array: Array) -> Array:
+    """A dense copy that starts on a cache line."""
+    memory = np.empty(array.nbytes + _CACHE_LINE, np.uint8)
+    start = -memory.ctypes.data % _CACHE_LINE
+    copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy

@@ -1,0 +1,125 @@
+"""Steps for the layers that multiply matrices, and for pooling, which shares Conv's windows."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from engine.backends.cpu_acc.packing import pack_filters, pack_panels
+from engine.backends.cpu_acc.steps import Prepared, Rule, Step, constant_input, require
+from engine.dtypes import SHORT_NAMES
+from engine.graph import ATTENTION, BIAS, DATA, FULLY_CONNECTED, SCALES, WEIGHTS, Graph, Layer
+from engine.signatures import is_hybrid
+
+# Beyond this depth, a sum of products of 255 and 128 could overflow int32.
+_DEEPEST_HYBRID = 65_000
+_LARGEST_WINDOW_SETTING = 2**20
+_PADDINGS = {"NOTSET": 0, "": 0, "VALID": 0, "SAME_UPPER": 1, "SAME_LOWER": 2}
+
+
+def fully_connected(layer: Layer, graph: Graph) -> Step:
+    name, transposed, alpha = layer.inputs[WEIGHTS], layer.attributes["transposed"], layer.attributes["alpha"]
+    scales: str | Prepared = ""
+    if is_hybrid(layer) or alpha != 1:
+        own = layer.input(SCALES) if is_hybrid(layer) else ""
+        scales = Prepared(
+            f"{own} times {alpha}",
+            lambda: np.float32(alpha) * graph.constants.get(own, np.ones(1, np.float32)),
+        )
+    rest = [layer.input(BIAS), scales]
+    dtype = SHORT_NAMES[layer.reads[WEIGHTS]]
+    if name not in graph.constants:
+        inputs = [layer.inputs[DATA], name, *rest]
+        return Step(
+            "fully_connected_general",
+            inputs,
+            {"transposed": transposed},
+            kernel=f"fully_connected_general_{dtype}",
+        )
+
+    weights = graph.constants[name].T if transposed else graph.constants[name]
+    depth, columns = weights.shape
+    require(
+        not is_hybrid(layer) or depth <= _DEEPEST_HYBRID,
+        f"its int8 sums could overflow at a depth of {depth}",
+    )
+    panels = Prepared(f"panels {transposed} of {name}", lambda: pack_panels(weights))
+    return Step(
+        "fully_connected",
+        [layer.inputs[DATA], panels, *rest],
+        {"depth": depth, "columns": columns, "asymmetric": layer.attributes["asymmetric"]},
+        kernel=f"fully_connected_{'hybrid' if is_hybrid(layer) else dtype}",
+    )
+
+
+def attention(layer: Layer, graph: Graph) -> Step:
+    integers = {name: value for name, value in layer.attributes.items() if name != "scale"}
+    return Step("attention", layer.inputs, integers, {"scale": layer.attributes["scale"]})
+
+
+def conv(layer: Layer, graph: Graph) -> Step:
+    weights, name = constant_input(layer, graph, WEIGHTS, "weights"), layer.inputs[WEIGHTS]
+    groups = layer.attributes.get("group", 1)
+    require(
+        weights.ndim > 2 and weights.size and groups > 0 and len(weights) % groups == 0,
+        "its weights do not suit its groups",
+    )
+    settings = {
+        **_window(layer, weights.shape[2:]),
+        "channels": weights.shape[1] * groups,
+        "columns": len(weights),
+    }
+    if groups > 1 and weights.shape[:2] == (groups, 1):
+        op, filters = (
+            "depthwise_conv",
+            Prepared(f"taps of {name}", lambda: weights.reshape(groups, -1).T.copy()),
+        )
+    else:
+        op, filters = "conv", Prepared(f"filters {groups} of {name}", lambda: pack_filters(weights, groups))
+        settings |= {"group": groups} if groups > 1 else {}
+    inputs = [layer.inputs[DATA], filters, layer.input(BIAS), ""]
+    return Step(op, inputs, settings, kernel=f"{op}_{SHORT_NAMES[layer.reads[WEIGHTS]]}")
+
+
+def pool(layer: Layer, graph: Graph) -> Step:
+    kernel = layer.attributes["kernel_shape"]
+    pads = layer.attributes.get("pads", ())
+    require(
+        all(pad < size for pad, size in zip(pads, kernel * 2, strict=False)),
+        "its padding is as large as its window",
+    )
+    settings = {**_window(layer, kernel), "count_include_pad": layer.attributes.get("count_include_pad", 0)}
+    return Step("max_pool" if layer.op == "MaxPool" else "average_pool", layer.inputs, settings)
+
+
+def _window(layer: Layer, kernel: Sequence[int]) -> dict[str, int | Sequence[int]]:
+    spatial, given = len(kernel), layer.attributes
+    require(spatial <= 2, f"its {layer.op} has at most two spatial dimensions")
+    strides, dilations = (given.get(name, [1] * spatial) for name in ("strides", "dilations"))
+    auto_pad = given.get("auto_pad", "NOTSET")
+    pads = given.get("pads", [0] * 2 * spatial) if auto_pad != "VALID" else [0] * 2 * spatial
+    require(
+        auto_pad in _PADDINGS
+        and (len(strides), len(dilations), len(pads)) == (spatial, spatial, 2 * spatial)
+        and all(0 < size < _LARGEST_WINDOW_SETTING for size in (*kernel, *strides, *dilations))
+        and all(0 <= size < _LARGEST_WINDOW_SETTING for size in pads),
+        "its window is malformed",
+    )
+    return {
+        "kernel_shape": list(kernel),
+        "strides": strides,
+        "dilations": dilations,
+        "pads": pads,
+        "padding": _PADDINGS[auto_pad],
+        "ceil_mode": given.get("ceil_mode", 0),
+    }
+
+
+RULES: dict[str, Rule] = {
+    ATTENTION: attention,
+    FULLY_CONNECTED: fully_connected,
+    "AveragePool": pool,
+    "Conv": conv,
+    "GlobalAveragePool": lambda layer, _: Step("global_average_pool", layer.inputs),
+    "MatMul": lambda layer, _: Step("matmul", layer.inputs),
+    "MaxPool": pool,
+}

@@ -1,0 +1,97 @@
+"""A partition as two lists of steps over one table of slots: fused, to run; and one a layer, to inspect."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from engine.backends.base import Compiled, Partition
+from engine.backends.cpu_acc.fusion import Fused, fuse
+from engine.backends.cpu_acc.steps import Prepared, Step
+from engine.backends.cpu_acc.translate import translate
+from engine.dtypes import FLOATS, SHORT_NAMES, Array
+from engine.graph import Graph, Layer
+
+_ABSENT = -1
+
+
+def compile_partition(partition: Partition, graph: Graph, isa: str, prepared: dict[str, Array]) -> Compiled:
+    steps = {layer.name: translate(layer, graph) for layer in partition.layers}
+    fused, hosts = fuse(partition.layers, steps, graph)
+    slots = _Slots(graph, prepared)
+    outputs = [(slots.of(name), graph.dtype(name)) for name in partition.outputs]
+    kept = {slot for slot, _ in outputs}
+    program = {
+        "isa": isa,
+        "inputs": [(slots.of(name), graph.dtype(name)) for name in partition.inputs],
+        "outputs": outputs,
+        "fused": _schedule(fused, slots, kept),
+        "separate": _schedule(
+            (Fused(steps[layer.name], layer, layer) for layer in partition.layers), slots, kept
+        ),
+        "constants": list(slots.constants.items()),
+        "slot_count": slots.count,
+    }
+    running = {layer.name: hosts.get(layer.name, layer) for layer in partition.layers}
+    return Compiled(
+        program, {name: f"{_kernel(host, steps[host.name])}_{isa}" for name, host in running.items()}
+    )
+
+
+class _Slots:
+    def __init__(self, graph: Graph, prepared: dict[str, Array]) -> None:
+        self.constants: dict[int, Array] = {}
+        self._graph = graph
+        self._prepared = prepared
+        self._numbers: dict[tuple[bool, str], int] = {}
+
+    @property
+    def count(self) -> int:
+        return len(self._numbers)
+
+    def of(self, tensor: str | Prepared) -> int:
+        if not tensor:
+            return _ABSENT
+        key = (True, tensor.key) if isinstance(tensor, Prepared) else (False, tensor)
+        if key not in self._numbers:
+            slot = self._numbers[key] = self.count
+            if isinstance(tensor, Prepared):
+                if tensor.key not in self._prepared:
+                    self._prepared[tensor.key] = tensor.make()
+                self.constants[slot] = self._prepared[tensor.key]
+            elif tensor in self._graph.constants:
+                self.constants[slot] = np.require(self._graph.constants[tensor], requirements="CA")
+        return self._numbers[key]
+
+
+def _schedule(steps: Iterable[Fused], slots: _Slots, kept: set[int]) -> list[dict[str, Any]]:
+    entries: list[dict[str, Any]] = [
+        {
+            "layer": fused.host.name,
+            "op": fused.step.op,
+            "inputs": [slots.of(tensor) for tensor in fused.step.inputs],
+            "outputs": [slots.of(tensor) for tensor in fused.last.outputs if tensor],
+            "tensors": [tensor for tensor in fused.last.outputs if tensor],
+            "releases": [],
+            "dtype": fused.last.writes[0],
+            "integers": {
+                name: [value] if isinstance(value, int) else list(value)
+                for name, value in fused.step.integers.items()
+            },
+            "numbers": dict(fused.step.numbers),
+        }
+        for fused in steps
+    ]
+    last_use = {slot: entry for entry in entries for slot in entry["inputs"] + entry["outputs"]}
+    for slot, entry in last_use.items():
+        if slot != _ABSENT and slot not in kept and slot not in slots.constants:
+            entry["releases"].append(slot)
+    return entries
+
+
+def _kernel(layer: Layer, step: Step) -> str:
+    name = step.kernel or step.op
+    if step.op.startswith("fully_connected") or step.op.endswith("conv"):
+        return name
+    dtype = layer.writes[0] if layer.writes[0] in FLOATS else layer.reads[0]
+    return f"{name}_{SHORT_NAMES.get(dtype, dtype)}"

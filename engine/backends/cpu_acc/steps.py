@@ -1,0 +1,45 @@
+"""A layer as the native step loop takes it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from engine.dtypes import Array
+from engine.graph import Graph, Layer
+
+RESIDUAL = 4
+"""The input of a product step that is added to its result, after data, weights, bias and column scales."""
+
+
+class Refusal(Exception):
+    """Why CpuAcc does not take a layer."""
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A constant made at compile time. Steps that give the same key share one."""
+
+    key: str
+    make: Callable[[], Array]
+
+
+@dataclass(frozen=True)
+class Step:
+    op: str
+    inputs: Sequence[str | Prepared]
+    integers: Mapping[str, int | Sequence[int]] = field(default_factory=dict)
+    numbers: Mapping[str, float] = field(default_factory=dict)
+    kernel: str = ""
+    """The name that users see, where the operator's own says too little."""
+
+
+Rule = Callable[[Layer, Graph], Step]
+
+
+def require(condition: object, refusal: str) -> None:
+    if not condition:
+        raise Refusal(refusal)
+
+
+def constant_input(layer: Layer, graph: Graph, slot: int, role: str) -> Array:
+    require(layer.input(slot) in graph.constants, f"its {layer.op} needs constant {role}")
+    return graph.constants[layer.inputs[slot]]

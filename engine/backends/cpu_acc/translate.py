@@ -1,0 +1,187 @@
+"""Which layers CpuAcc takes, and the step that each becomes. One function answers both, so they cannot differ."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from engine import dtypes
+from engine.backends.cpu_acc import products
+from engine.backends.cpu_acc._native import DType, Unary
+from engine.backends.cpu_acc.steps import Prepared, Refusal, Rule, Step, constant_input, require
+from engine.dtypes import FLOATS
+from engine.graph import Graph, Layer, Opaque
+
+_INDICES = frozenset({"int64", "int32"})
+_ACTIVATION_DEFAULTS = {"HardSigmoid": (0.2, 0.5), "LeakyRelu": (0.01, 0.0)}
+
+
+def translate(layer: Layer, graph: Graph) -> Step:
+    if layer.is_converter:
+        return Step("cast", layer.inputs, kernel="convert")
+    if layer.kind not in RULES:
+        raise Refusal(f"it has no {layer.kind} kernel")
+    require(graph.opset >= 7, f"it does not run opset {graph.opset}")
+    for dtype in sorted(layer.dtypes):
+        require(dtype in DType.__members__, f"it has no {dtype} tensors")
+    require(layer.kind == "Split" or not any(layer.outputs[1:]), f"its {layer.op} has one output only")
+    require(layer.outputs[0] and (layer.kind != "Split" or all(layer.outputs)), "an output is omitted")
+    for name, value in layer.attributes.items():
+        require(not isinstance(value, Opaque), f'its {layer.op} cannot take this "{name}"')
+    return RULES[layer.kind](layer, graph)
+
+
+def _direct(**defaults: int | None) -> Rule:
+    """The native operator of the same name. It gets these attributes; one whose default is None only if given."""
+
+    def rule(layer: Layer, graph: Graph) -> Step:
+        given = {name: layer.attributes.get(name, default) for name, default in defaults.items()}
+        op = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", layer.op.replace("NaN", "Nan")).lower()
+        return Step(op, layer.inputs, {name: value for name, value in given.items() if value is not None})
+
+    return rule
+
+
+def _only(allowed: frozenset[str], rule: Rule) -> Rule:
+    def checked(layer: Layer, graph: Graph) -> Step:
+        require(layer.reads[0] in allowed, f"it has no {layer.op} for {layer.reads[0]}")
+        return rule(layer, graph)
+
+    return checked
+
+
+def _of_two(layer: Layer, graph: Graph) -> Step:
+    require(len(layer.inputs) == 2, f"its {layer.op} takes exactly two inputs")
+    return Step("add" if layer.op == "Sum" else layer.op.lower(), layer.inputs)
+
+
+def _activation_step(layer: Layer, function: str, alpha: float, beta: float) -> Step:
+    kernel = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", function).lower()
+    return Step(
+        "activation",
+        layer.inputs[:1],
+        {"function": Unary[function].value},
+        {"alpha": alpha, "beta": beta},
+        kernel,
+    )
+
+
+def _activation(layer: Layer, graph: Graph) -> Step:
+    alpha, beta = _ACTIVATION_DEFAULTS.get(layer.op, (0.0, 0.0))
+    function = "GeluTanh" if layer.attributes.get("approximate") == "tanh" else layer.op
+    return _activation_step(
+        layer, function, layer.attributes.get("alpha", alpha), layer.attributes.get("beta", beta)
+    )
+
+
+def _clip(layer: Layer, graph: Graph) -> Step:
+    def bound(slot: int, attribute: str, default: float) -> float:
+        if not layer.input(slot):
+            return float(layer.attributes.get(attribute, default))
+        value = constant_input(layer, graph, slot, "bounds")
+        require(value.size == 1, "its Clip needs scalar bounds")
+        return float(value.reshape(()))
+
+    return _activation_step(layer, "Clip", bound(1, "min", -math.inf), bound(2, "max", math.inf))
+
+
+def _filled(value: float | int | dtypes.Array, dtype: str) -> Prepared:
+    array = dtypes.convert(np.asarray(value).reshape(()), dtype)
+    return Prepared(f"{dtype} {array.tobytes().hex()}", lambda: array)
+
+
+def _constant_of_shape(layer: Layer, graph: Graph) -> Step:
+    value = np.asarray(layer.attributes.get("value", 0.0))
+    require(value.size == 1, "its ConstantOfShape needs a single value")
+    return Step("constant_of_shape", [layer.inputs[0], _filled(value, layer.writes[0])])
+
+
+def _layer_normalization(layer: Layer, graph: Graph) -> Step:
+    axis, rank = layer.attributes.get("axis", -1), graph.rank(layer.inputs[0])
+    row_rank = -axis if axis < 0 else (rank or 0) - axis
+    for name in filter(None, layer.inputs[1:]):
+        own_rank = graph.rank(name)
+        require(
+            own_rank is not None and own_rank <= row_rank,
+            "its LayerNormalization needs one scale for all rows",
+        )
+    inputs = [*layer.inputs[:2], layer.input(2) or _filled(0, dtypes.FLOAT32)]
+    return Step("layer_norm", inputs, {"axis": axis}, {"epsilon": layer.attributes.get("epsilon", 1e-5)})
+
+
+def _softmax(layer: Layer, graph: Graph) -> Step:
+    flattens = graph.opset < 13
+    step = _direct(axis=1 if flattens else -1)(layer, graph)
+    return replace(step, integers={**step.integers, "flattens": int(flattens)})
+
+
+def _gather_nd(layer: Layer, graph: Graph) -> Step:
+    require(not layer.attributes.get("batch_dims"), "its GatherND has no batch dimensions")
+    return Step("gather_nd", layer.inputs)
+
+
+def _cumulative_sum(layer: Layer, graph: Graph) -> Step:
+    require(not any(layer.attributes.values()), "its CumSum is neither exclusive nor reversed")
+    return Step("cum_sum", layer.inputs)
+
+
+def _transpose(layer: Layer, graph: Graph) -> Step:
+    order: Sequence[int] = layer.attributes.get("perm", ())
+    require(sorted(order) == list(range(len(order))), f"{order} is not a permutation")
+    return _direct(perm=None)(layer, graph)
+
+
+def _pad(layer: Layer, graph: Graph) -> Step:
+    require(layer.attributes.get("mode", "constant") == "constant", "its Pad only pads with a constant")
+    require(not layer.input(3), "its Pad takes no axes")
+    pads = layer.attributes.get("pads") or constant_input(layer, graph, 1, "pads").reshape(-1).tolist()
+    require(all(0 <= size < 2**31 for size in pads), "its Pad does not crop")
+    value = (
+        constant_input(layer, graph, 2, "values")
+        if layer.input(2)
+        else np.asarray(layer.attributes.get("value", 0))
+    )
+    require(value.size == 1, "its Pad needs a single value")
+    return Step("pad", [layer.inputs[0], _filled(value, layer.writes[0])], {"pads": pads})
+
+
+def _each(names: str, rule: Rule) -> dict[str, Rule]:
+    return dict.fromkeys(names.split(), rule)
+
+
+_reduction = _direct(axes=None, keepdims=1, noop_with_empty_axes=0)
+
+RULES: dict[str, Rule] = {
+    **{kind: _only(FLOATS, rule) for kind, rule in products.RULES.items()},
+    # Elementwise.
+    **_each("Add Div Max Min Mul Sub Sum", _of_two),
+    **_each("And Equal Greater GreaterOrEqual Less LessOrEqual Not Or Xor Cast Where", _direct()),
+    **_each("Ceil Cos Floor IsNaN Log Pow Sin", _only(FLOATS, _direct())),
+    **_each(
+        "Abs Erf Exp Gelu HardSigmoid HardSwish LeakyRelu Neg Reciprocal Relu Sigmoid Sqrt Tanh",
+        _only(FLOATS, _activation),
+    ),
+    "Clip": _only(FLOATS, _clip),
+    # Along axes.
+    **_each("ReduceL2 ReduceMax ReduceMean ReduceMin", _only(FLOATS, _reduction)),
+    **_each("LogSoftmax Softmax", _only(FLOATS, _softmax)),
+    "CumSum": _only(_INDICES, _cumulative_sum),
+    "LayerNormalization": _only(FLOATS, _layer_normalization),
+    "ReduceSum": _only(FLOATS | _INDICES, _reduction),
+    # Shapes, lookups and movement.
+    **_each("Expand Identity Range Size Tile", _direct()),
+    **_each("Concat Gather GatherElements", _direct(axis=0)),
+    **_each("Squeeze Unsqueeze", _direct(axes=None)),
+    "ConstantOfShape": _constant_of_shape,
+    "Flatten": _direct(axis=1),
+    "GatherND": _gather_nd,
+    "Pad": _pad,
+    "Reshape": _direct(allowzero=0),
+    "Shape": _direct(start=0, end=2**31),
+    "Slice": _direct(starts=None, ends=None, axes=None),
+    "Split": _direct(axis=0, split=None, num_outputs=None),
+    "Transpose": _transpose,
+    "Trilu": _direct(upper=1),
+}

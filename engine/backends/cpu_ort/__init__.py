@@ -1,0 +1,62 @@
+"""ONNX Runtime, for breadth: any operator, control flow included.
+
+It declares no 16-bit arithmetic. Its CPU provider widens fp16 without saying so, and has next to no bf16.
+"""
+
+import re
+from collections.abc import Hashable
+from typing import Any
+
+from engine.backends.base import Backend, Compiled, Executable, Partition
+from engine.description import BackendInfo
+from engine.dtypes import BFLOAT16, STANDARD
+from engine.graph import OWN_DOMAIN, Graph, Layer
+from engine.signatures import is_plain, narrow_dtypes
+
+
+class CpuOrt(Backend):
+    id = "CpuOrt"
+
+    def __init__(self) -> None:
+        self._probed: dict[Hashable, str | None] = {}
+
+    def info(self) -> BackendInfo:
+        return BackendInfo(id=self.id, available=True, reason=None, dtypes=["float32"], device="cpu")
+
+    def refusal(self, layer: Layer, graph: Graph) -> str | None:
+        if layer.is_converter:
+            return "it cannot exchange bfloat16 tensors" if BFLOAT16 in layer.dtypes else None
+        if not is_plain(layer):
+            return f"it has no {' or '.join(narrow_dtypes(layer))} arithmetic"
+        for tensor, dtype in zip(layer.inputs + layer.outputs, layer.reads + layer.writes, strict=True):
+            if tensor not in graph.constants and not _can_exchange(dtype):
+                return f"it cannot exchange {dtype} tensors"
+        if layer.domain == OWN_DOMAIN:
+            return None
+        return self._probe(layer, graph)
+
+    def compile(self, partition: Partition, graph: Graph) -> Compiled:
+        from engine.backends.cpu_ort.program import write_program
+
+        return Compiled(
+            write_program(partition, graph), {layer.name: "onnxruntime" for layer in partition.layers}
+        )
+
+    def load(self, program: Any, threads: int) -> Executable:
+        from engine.backends.cpu_ort.session import Session
+
+        return Session(program, threads)
+
+    def _probe(self, layer: Layer, graph: Graph) -> str | None:
+        """Only ONNX Runtime knows what it runs, so it is asked to load the layer alone."""
+        from engine.backends.cpu_ort.probe import load_fault
+
+        simple = all(isinstance(value, int | float | str | list) for value in layer.attributes.values())
+        key = (layer.kind, layer.reads, layer.writes, repr(layer.attributes) if simple else layer.name)
+        if key not in self._probed:
+            self._probed[key] = load_fault(layer, graph)
+        return self._probed[key]
+
+
+def _can_exchange(dtype: str) -> bool:
+    return set(re.findall(r"\w+", dtype)) <= STANDARD | {"sequence", "optional", "map"}

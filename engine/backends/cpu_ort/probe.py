@@ -1,0 +1,70 @@
+"""Asks ONNX Runtime about one layer, by loading a model of it alone."""
+
+import re
+from collections.abc import Mapping
+
+import onnxruntime
+
+from engine.backends.cpu_ort.program import writer_for
+from engine.backends.cpu_ort.session import explain, open_session, session_options
+from engine.dtypes import Array
+from engine.graph import Graph, Layer, TensorType
+
+_LARGEST_INLINED_CONSTANT = 256
+_DTYPES = {"float": "float32", "double": "float64"}
+
+
+class ProbeFailed(Exception):
+    @property
+    def unknown_operator(self) -> bool:
+        return bool(re.search("is not a registered function/op|No Op registered|No opset import", str(self)))
+
+
+def load_fault(layer: Layer, graph: Graph) -> str | None:
+    inputs = {name: TensorType(dtype) for name, dtype in zip(layer.inputs, layer.reads, strict=True) if name}
+    small = {
+        name: graph.constants[name]
+        for name, kind in inputs.items()
+        if name in graph.constants
+        and graph.constants[name].size <= _LARGEST_INLINED_CONSTANT
+        and graph.dtype(name) == kind.dtype
+    }
+    if not layer.has_subgraph:  # Some operators are expanded as functions, which needs their ranks.
+        inputs = {name: TensorType(kind.dtype, graph.types[name].shape) for name, kind in inputs.items()}
+    try:
+        _load(layer, inputs, small, graph.opsets)
+    except ProbeFailed as error:
+        missing = "Could not find an implementation" in str(error)
+        return f"it has no {layer.kind} for these dtypes in opset {graph.opset}" if missing else str(error)
+    return None
+
+
+def output_types(
+    layer: Layer, inputs: Mapping[str, TensorType], constants: Mapping[str, Array], opsets: Mapping[str, int]
+) -> dict[str, TensorType]:
+    """Dtypes alone: the runtime's Python interface does not tell a scalar from an unknown shape."""
+    outputs = _load(layer, inputs, constants, opsets).get_outputs()
+    return {output.name: TensorType(_dtype(output.type)) for output in outputs}
+
+
+def _load(
+    layer: Layer, inputs: Mapping[str, TensorType], constants: Mapping[str, Array], opsets: Mapping[str, int]
+) -> onnxruntime.InferenceSession:
+    options = session_options(threads=1)
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    try:
+        model, _ = writer_for([layer], opsets).model(
+            {name: kind for name, kind in inputs.items() if name not in constants},
+            {name: None for name in layer.outputs if name},
+            constants,
+            is_external=lambda _: False,
+        )
+        return open_session(model.SerializeToString(), options)
+    except Exception as error:
+        raise ProbeFailed(explain(error)) from error
+
+
+def _dtype(text: str) -> str:
+    """From the runtime's spelling, such as `seq(map(int64,tensor(float)))`."""
+    text = re.sub(r"tensor\((\w+)\)", lambda found: _DTYPES.get(found[1], found[1]), text)
+    return text.replace("seq(", "sequence(").replace("(", "<").replace(")", ">")

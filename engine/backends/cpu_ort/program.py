@@ -1,0 +1,64 @@
+"""A partition as a model that ONNX Runtime loads."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from engine.backends.base import Partition
+from engine.dtypes import FLOAT16, STANDARD, dtype_name
+from engine.graph import Graph, Layer, Names, TensorType
+from engine.standard.protos import find_schema
+from engine.standard.writer import Writer
+
+_LATEST_OPSET = 28
+
+
+def writer_for(layers: Sequence[Layer], opsets: Mapping[str, int]) -> Writer:
+    """Has written the layers, in an older opset than the model's if that changes none of them."""
+    schemas = [find_schema(layer, opsets) for layer in layers if not layer.domain]
+    if opsets[""] > _LATEST_OPSET and all(
+        not schema or schema.since_version <= _LATEST_OPSET for schema in schemas
+    ):
+        opsets = {**opsets, "": _LATEST_OPSET}
+    writer = Writer(opsets, Names(tensor for layer in layers for tensor in layer.inputs + layer.outputs))
+    for layer in layers:
+        writer.write(layer)
+    return writer
+
+
+def write_program(partition: Partition, graph: Graph) -> dict[str, Any]:
+    layers = partition.layers
+    narrowings = [layer for layer in layers if layer.is_converter and layer.writes[0] == FLOAT16]
+    # Both ends of each narrowing are fetched, to see whether it overflowed.
+    watched = [tensor for layer in narrowings for tensor in (*layer.inputs, *layer.outputs)]
+    fetches = [
+        tensor for tensor in dict.fromkeys([*partition.outputs, *watched]) if tensor not in partition.inputs
+    ]
+    model_inputs = {info.name for info in graph.inputs}
+
+    def input_type(name: str) -> TensorType:
+        # ONNX Runtime enforces these, so of an inferred shape only the rank is given.
+        kind = graph.types[name]
+        sizes = kind.shape and tuple(
+            size if isinstance(size, int) and name in model_inputs else None for size in kind.shape
+        )
+        return TensorType(kind.dtype, sizes)
+
+    writer = writer_for(layers, graph.opsets)
+    model, weights = writer.model(
+        {name: input_type(name) for name in partition.inputs},
+        dict.fromkeys(fetches),
+        {name: graph.constants[name] for layer in layers for name in layer.inputs if name in graph.constants},
+        is_external=lambda array: dtype_name(array.dtype) in STANDARD,
+    )
+    return {
+        "model": np.frombuffer(model.SerializeToString(), np.uint8),
+        "weights": list(weights.items()),
+        "inputs": partition.inputs,
+        "outputs": partition.outputs,
+        "fetches": fetches,
+        "narrowings": [(layer.name, *layer.inputs, *layer.outputs) for layer in narrowings],
+        "layers": [(layer.name, [tensor for tensor in layer.outputs if tensor]) for layer in layers],
+        "owners": list(writer.owners.items()),
+    }

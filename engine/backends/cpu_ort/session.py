@@ -1,0 +1,164 @@
+"""Runs a partition in an ONNX Runtime session."""
+
+import re
+import tempfile
+import threading
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+
+from engine import dtypes
+from engine.control import Observer, Run, RunControl
+from engine.errors import EngineError, InvalidInput, TooLarge
+
+_FATAL_ONLY = 4
+_GROW_BY_WHAT_IS_ASKED = 1
+_OUT_OF_MEMORY = re.compile(
+    "Available memory of|Failed to allocate|bad_alloc|[Ii]nteger overflow|size overflow"
+)
+
+_arena_lock = threading.Lock()
+
+
+def session_options(threads: int) -> onnxruntime.SessionOptions:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = _FATAL_ONLY
+    # Idle threads that spin on after a run would fight the next partition's for the cores.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    # Its default byte product saturates on AVX2, which can put a quantised model 100% off.
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    return options
+
+
+def open_session(model: bytes, options: onnxruntime.SessionOptions) -> onnxruntime.InferenceSession:
+    return onnxruntime.InferenceSession(
+        model, options, providers=["CPUExecutionProvider"], enable_fallback=False
+    )
+
+
+def explain(error: Exception) -> str:
+    """The runtime's message without its status code and its own source locations."""
+    text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error).strip())
+    text = re.sub(
+        r"\S+\.(?:cc|h|cpp):\d+ (?:.*?\)(?: const)?(?: \[with .*?\])? (?=[^(]*was false|[A-Za-z]))?", "", text
+    )
+    return " ".join(re.sub(r"^.* was false\. (?=\S)", "", text).split())[:500]
+
+
+class Session:
+    def __init__(self, program: Mapping[str, Any], threads: int) -> None:
+        self._program = program
+        self._threads = threads
+        self._owners = dict(program["owners"])
+        self._weights = {
+            name: onnxruntime.OrtValue.ortvalue_from_numpy(np.ascontiguousarray(array))
+            for name, array in program["weights"]
+        }
+        # A session's memory limit is fixed when it opens, so a run under another limit opens it again.
+        self._open_session = (None, self._open(program["model"].tobytes(), session_options(threads), None))
+        self._reopening = threading.Lock()
+
+    def __call__(self, inputs: Sequence[Any], run: Run) -> list[Any]:
+        values = dict(zip(self._program["inputs"], inputs, strict=True))
+        if run.observer:
+            values |= self._inspect(values, run.control, run.observer)
+        else:
+            session = self._session(run.control.max_bytes if run.control else None)
+            values |= self._run(session, self._program["fetches"], values, run.control)
+        for layer, wide, narrow in self._program["narrowings"]:
+            if dtypes.overflowed(values[wide], values[narrow]):
+                run.overflows.append(layer)
+        return [values[name] for name in self._program["outputs"]]
+
+    def _session(self, max_bytes: int | None) -> onnxruntime.InferenceSession:
+        limit, session = self._open_session
+        if limit == max_bytes:
+            return session
+        with self._reopening:
+            limit, session = self._open_session
+            if limit != max_bytes:
+                session = self._open(
+                    self._program["model"].tobytes(), session_options(self._threads), max_bytes
+                )
+                self._open_session = (max_bytes, session)
+            return session
+
+    def _open(
+        self, model: bytes, options: onnxruntime.SessionOptions, max_bytes: int | None
+    ) -> onnxruntime.InferenceSession:
+        options.add_external_initializers(list(self._weights), list(self._weights.values()))
+        if max_bytes is None:
+            return open_session(model, options)
+        # Python can cap only the environment's arena. Each session keeps the one it finds as it opens.
+        weights = sum(array.nbytes for _, array in self._program["weights"]) + len(model)
+        arena = {"max_mem": max_bytes + 2 * weights, "arena_extend_strategy": _GROW_BY_WHAT_IS_ASKED}
+        memory = onnxruntime.OrtMemoryInfo(
+            "Cpu", onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, onnxruntime.OrtMemType.DEFAULT
+        )
+        options.add_session_config_entry("session.use_env_allocators", "1")
+        options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
+        with _arena_lock:
+            onnxruntime.create_and_register_allocator(memory, onnxruntime.OrtArenaCfg(arena))
+            return open_session(model, options)
+
+    def _run(
+        self,
+        session: onnxruntime.InferenceSession,
+        fetches: Sequence[str],
+        feed: Mapping[str, Any],
+        control: RunControl | None,
+    ) -> dict[str, Any]:
+        options = onnxruntime.RunOptions()
+        options.log_severity_level = _FATAL_ONLY
+        try:
+            with (
+                control.stopped_by(lambda: setattr(options, "terminate", True)) if control else nullcontext()
+            ):
+                given = {name: value for name, value in feed.items() if value is not None}
+                return dict(zip(fetches, session.run(fetches, given, options), strict=True))
+        except (EngineError, MemoryError):
+            raise
+        except Exception as error:
+            raise self._translated(error) from error
+
+    def _translated(self, error: Exception) -> EngineError:
+        node = re.search(r"Name:'(.*?)' Status Message: (.*)", str(error), re.DOTALL)
+        layer = self._owners.get(node[1], node[1]) if node else self._program["layers"][0][0]
+        if _OUT_OF_MEMORY.search(str(error)):
+            return TooLarge(f'layer "{layer}": the run needs more memory than its limit allows.')
+        return InvalidInput(f'layer "{layer}": {explain(Exception(node[2]) if node else error)}')
+
+    def _inspect(
+        self, feed: Mapping[str, Any], control: RunControl | None, observer: Observer
+    ) -> dict[str, Any]:
+        """Runs in a session of its own that fuses nothing, returns every tensor, and times every node."""
+        import onnx
+
+        model = onnx.ModelProto.FromString(self._program["model"].tobytes())
+        tensors = [tensor for _, outputs in self._program["layers"] for tensor in outputs]
+        del model.graph.output[:]
+        model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in tensors)
+        options = session_options(self._threads)
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        with tempfile.TemporaryDirectory(prefix="narrowcast-profile-") as folder:
+            options.enable_profiling, options.profile_file_prefix = True, str(Path(folder) / "run")
+            session = self._open(model.SerializeToString(), options, control.max_bytes if control else None)
+            try:
+                values = self._run(session, tensors, feed, control)
+            finally:
+                profile = Path(session.end_profiling()).read_text(errors="replace")
+
+        microseconds: dict[str | None, float] = defaultdict(float)
+        # One event a line. The runtime does not escape names, so a line may not be JSON.
+        for line in profile.splitlines():
+            if event := re.search(r'"dur" ?:(\d+).*?"name" ?:"(.*?)_kernel_time"', line):
+                microseconds[self._owners.get(event[2])] += int(event[1])
+        for layer, outputs in self._program["layers"]:
+            observer(layer, microseconds[layer] / 1e3, {name: values[name] for name in outputs})
+        return values

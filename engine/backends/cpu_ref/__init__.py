@@ -1,0 +1,65 @@
+"""NumPy: the readable definition of every dtype rule, the last resort, and the oracle for the others."""
+
+from typing import Any
+
+from engine.backends.base import Backend, Compiled, Executable, Partition
+from engine.description import BackendInfo, TensorInfo
+from engine.graph import FULLY_CONNECTED, WEIGHTS, Graph, Layer
+from engine.graph_document import graph_from_document, graph_to_document
+from engine.signatures import is_hybrid
+
+
+class CpuRef(Backend):
+    id = "CpuRef"
+
+    def info(self) -> BackendInfo:
+        dtypes = ["float32", "float16", "bfloat16", "int8"]
+        return BackendInfo(id=self.id, available=True, reason=None, dtypes=dtypes, device="cpu")
+
+    def refusal(self, layer: Layer, graph: Graph) -> str | None:
+        from engine.backends.cpu_ref.evaluate import operator_for
+
+        try:
+            operator_for(layer, graph.types, graph.opsets)
+        except Exception:
+            return f"it has no implementation of {layer.kind}"
+        return None
+
+    def compile(self, partition: Partition, graph: Graph) -> Compiled:
+        read = {tensor for layer in partition.layers for tensor in layer.inputs}
+        part = Graph(
+            layers=partition.layers,
+            inputs=tuple(
+                TensorInfo(name=name, dtype=graph.dtype(name), shape=None) for name in partition.inputs
+            ),
+            outputs=(),
+            results=partition.outputs,
+            constants={name: graph.constants[name] for name in sorted(read) if name in graph.constants},
+            types={
+                name: graph.types[name]
+                for layer in partition.layers
+                for name in layer.inputs + layer.outputs
+                if name
+            },
+            opsets=graph.opsets,
+        )
+        return Compiled(
+            graph_to_document(part), {layer.name: _kernel(layer, graph) for layer in partition.layers}
+        )
+
+    def load(self, program: Any, threads: int) -> Executable:
+        from engine.backends.cpu_ref.evaluate import Interpreter
+
+        return Interpreter(graph_from_document(program))
+
+
+def _kernel(layer: Layer, graph: Graph) -> str:
+    if layer.kind != FULLY_CONNECTED:
+        return "reference"
+    if is_hybrid(layer):
+        return "fully_connected_hybrid_reference"
+    return (
+        "fully_connected_reference"
+        if layer.inputs[WEIGHTS] in graph.constants
+        else "fully_connected_general_reference"
+    )

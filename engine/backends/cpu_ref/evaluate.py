@@ -1,0 +1,152 @@
+"""Runs layers one at a time, under one rule: widen the inputs, compute in float32, round once on store."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+from onnx.reference import ReferenceEvaluator
+
+from engine import dtypes
+from engine.backends.cpu_ref.operators import OPERATORS
+from engine.control import Run, RunControl
+from engine.errors import Cancelled, InvalidInput, TooLarge
+from engine.graph import WEIGHTS, Graph, Layer, TensorType
+from engine.signatures import is_hybrid
+from engine.standard.protos import node_from_layer, type_to_proto
+
+Operator = Callable[[Sequence[Any]], Sequence[Any]]
+
+_control: ContextVar[RunControl | None] = ContextVar("control", default=None)
+
+
+class _Evaluator(ReferenceEvaluator):
+    """Loop bodies run through this class too, which is how an endless Loop is stopped."""
+
+    def run(self, *arguments: Any, **keywords: Any) -> Any:
+        if control := _control.get():
+            control.raise_if_cancelled()
+        return super().run(*arguments, **keywords)
+
+
+def operator_for(layer: Layer, types: Mapping[str, TensorType], opsets: Mapping[str, int]) -> Operator:
+    """The layer's operator over its plain dtypes: our own definition, or else the onnx package's."""
+    if layer.is_converter:
+        return lambda inputs: inputs
+    if (own := OPERATORS.get(layer.kind)) and len(layer.outputs) == 1:
+        function = partial(own, layer.attributes, opsets[""])
+        return lambda inputs: [function(*inputs)]
+
+    inputs = {
+        name: onnx.ValueInfoProto(name=name, type=type_to_proto(TensorType(dtype, types[name].shape)))
+        for name, dtype in zip(layer.inputs, layer.plain_reads, strict=True)
+        if name
+    }
+    wanted = [name for name in layer.outputs if name]
+    outputs = [onnx.ValueInfoProto(name=name) for name in wanted]
+    graph = helper.make_graph([node_from_layer(layer)], "layer", list(inputs.values()), outputs)
+    evaluator = _Evaluator(graph, opsets=dict(opsets))
+
+    def evaluate(values: Sequence[Any]) -> list[Any]:
+        feed = {name: value for name, value in zip(layer.inputs, values, strict=True) if name}
+        results = dict(zip(wanted, evaluator.run(wanted, feed), strict=True))
+        return [results.get(name) for name in layer.outputs]
+
+    return evaluate
+
+
+def run_layer(layer: Layer, operator: Operator, inputs: Sequence[Any]) -> tuple[list[Any], bool]:
+    """The outputs, and whether a finite value overflowed as it was stored."""
+    plain = [
+        value if dtype == wide or (slot == WEIGHTS and is_hybrid(layer)) else dtypes.convert(value, wide)
+        for slot, (value, dtype, wide) in enumerate(zip(inputs, layer.reads, layer.plain_reads, strict=True))
+    ]
+    with np.errstate(all="ignore"):
+        results = operator(plain)
+    outputs, overflowed = [], False
+    for result, dtype in zip(results, layer.writes, strict=True):
+        stored = _stored(result, dtype)
+        if dtype in dtypes.HALVES and dtype not in layer.plain_writes:
+            overflowed |= dtypes.overflowed(np.asarray(result), stored)
+        outputs.append(stored)
+    return outputs, overflowed
+
+
+def _stored(result: Any, dtype: str) -> Any:
+    if dtypes.is_tensor(dtype):
+        return dtypes.convert(np.asarray(result), dtype)
+    # The onnx package wraps what Optional makes in a list of one.
+    if dtype.startswith("optional<") and isinstance(result, list) and len(result) == 1:
+        holds_sequence = dtypes.element_of(dtype).startswith("sequence<")
+        return result if holds_sequence and isinstance(result[0], np.ndarray) else result[0]
+    return result
+
+
+class Interpreter:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._operators = [operator_for(layer, graph.types, graph.opsets) for layer in graph.layers]
+        self._last_reader = {tensor: layer for layer in graph.layers for tensor in layer.inputs}
+
+    def __call__(self, inputs: Sequence[Any], run: Run) -> list[Any]:
+        graph = self._graph
+        values = dict(zip((info.name for info in graph.inputs), inputs, strict=True))
+        _control.set(run.control)
+        for layer, operator in zip(graph.layers, self._operators, strict=True):
+            arguments = [values.get(name, graph.constants.get(name)) for name in layer.inputs]
+            start = time.perf_counter()
+            outputs = {
+                name: value
+                for name, value in zip(
+                    layer.outputs, _run_checked(layer, operator, arguments, run), strict=True
+                )
+                if name
+            }
+            if run.observer:
+                run.observer(layer.name, (time.perf_counter() - start) * 1e3, outputs)
+            values |= outputs
+            for name in layer.inputs:
+                if self._last_reader[name] is layer and not graph.is_result(name):
+                    values.pop(name, None)
+        # NumPy hands back views, and an output must not be one of a weight or of the caller's input.
+        return [
+            values[name].copy() if isinstance(values[name], np.ndarray) else values[name]
+            for name in graph.results
+        ]
+
+
+def _run_checked(layer: Layer, operator: Operator, arguments: Sequence[Any], run: Run) -> list[Any]:
+    limit = run.control.max_bytes if run.control else None
+    if run.control:
+        run.control.raise_if_cancelled()
+    if limit and (size := _size_to_make(layer, arguments)) > limit:
+        raise TooLarge(f'layer "{layer.name}": the run needs {size:.0f} bytes, over its limit of {limit}.')
+    try:
+        outputs, overflowed = run_layer(layer, operator, arguments)
+    except (Cancelled, MemoryError):
+        raise
+    except Exception as error:
+        if run.control:
+            run.control.raise_if_cancelled()
+        raise InvalidInput(f'layer "{layer.name}": {error.__cause__ or error}') from error
+    if overflowed:
+        run.overflows.append(layer.name)
+    return outputs
+
+
+def _size_to_make(layer: Layer, arguments: Sequence[Any]) -> float:
+    """Roughly the bytes that a layer makes when an input's values, not its shape, decide them."""
+    match layer.kind:
+        case "ConstantOfShape" | "Expand":
+            count = np.prod(arguments[-1], dtype=float)
+        case "Tile":
+            count = arguments[0].size * np.prod(arguments[1], dtype=float)
+        case "Range" if arguments[2].size == 1 and arguments[2].item():
+            count = (arguments[1].astype(float) - arguments[0].astype(float)).sum() / arguments[2].item()
+        case _:
+            return 0
+    return float(count) * dtypes.numpy_dtype(layer.writes[0]).itemsize

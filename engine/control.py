@@ -1,0 +1,57 @@
+"""How a caller bounds one run, and what a run reports as it goes."""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from engine.errors import Cancelled
+
+Observer = Callable[[str, float, Mapping[str, Any]], None]
+"""Called after each layer with its name, its time in milliseconds, and its outputs by tensor name."""
+
+
+class RunControl:
+    """Lets another thread stop a run, and limits the working memory that the run may take."""
+
+    def __init__(self, max_bytes: int | None = None) -> None:
+        self.max_bytes = max_bytes
+        self._cancelled = False
+        self._stoppers: list[Callable[[], None]] = []
+        self._lock = threading.Lock()
+
+    def cancel(self) -> None:
+        with self._lock:
+            self._cancelled = True
+            for stop in self._stoppers:
+                stop()
+
+    def raise_if_cancelled(self) -> None:
+        if self._cancelled:
+            raise Cancelled("the run was stopped before it finished.")
+
+    @contextmanager
+    def stopped_by(self, stop: Callable[[], None]) -> Iterator[None]:
+        """While inside, `cancel` calls `stop`; whatever that makes the body raise becomes `Cancelled`."""
+        with self._lock:
+            self.raise_if_cancelled()
+            self._stoppers.append(stop)
+        try:
+            yield
+        except Exception:
+            self.raise_if_cancelled()
+            raise
+        finally:
+            with self._lock:
+                self._stoppers.remove(stop)
+
+
+@dataclass
+class Run:
+    """The state of one run, passed to each partition in turn."""
+
+    control: RunControl | None = None
+    observer: Observer | None = None
+    overflows: list[str] = field(default_factory=list)
+    """Layers in which a finite value became infinite on narrowing."""

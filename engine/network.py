@@ -1,0 +1,243 @@
+"""An optimized network: running it, saving it and loading it."""
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from engine import dtypes
+from engine.archive import Archive, write_archive
+from engine.control import Run, RunControl
+from engine.description import Accuracy, Batching, Description, LayerInfo, Summary, TensorInfo
+from engine.dot import to_dot
+from engine.errors import DamagedNetwork, EngineError, InvalidInput, TooLarge, did_you_mean
+from engine.feeds import check_feed, conflicting_dimensions
+from engine.graph import Graph
+from engine.graph_document import graph_from_document, graph_to_document
+from engine.host import default_threads, fingerprint
+from engine.options import Options
+from engine.plan import Plan
+
+_PLAN_FILE, _GRAPH_FILE = "plan.bin", "graph.bin"
+
+
+@dataclass(frozen=True)
+class LayerMeasurement:
+    """The range and the count are of the layer's numeric outputs, and are taken only for `debug`."""
+
+    ms: float
+    min: float | None = None
+    max: float | None = None
+    non_finite: int | None = None
+
+
+@dataclass(frozen=True)
+class RunResult:
+    outputs: dict[str, Any]
+    layers: list[LayerInfo]
+    """What ran: the network's own list, unless the request was run again in float32."""
+    measurements: dict[str, LayerMeasurement]
+    warnings: list[str]
+    overflowed: bool
+
+
+class Network:
+    """Made by `optimize` or `load`. Safe to use from several threads."""
+
+    def __init__(
+        self,
+        description: Description,
+        plan: Plan,
+        placed: Callable[[], Graph],
+        *,
+        predictable: bool,
+        threads: int,
+    ) -> None:
+        self.description = description
+        self.options = Options(**description.options)
+        self.predictable = predictable
+        """Whether the shapes of the inputs alone decide how long a run takes."""
+        self._plan = plan
+        # The graph as placed, with the model's own weights. Only exports and float32 reruns read it.
+        self._placed = placed
+        self._threads = threads
+        self._float32: Plan | None = None
+        self._float32_lock = threading.Lock()
+
+    @property
+    def inputs(self) -> list[TensorInfo]:
+        return self.description.inputs
+
+    @property
+    def outputs(self) -> list[TensorInfo]:
+        return self.description.outputs
+
+    @property
+    def layers(self) -> list[LayerInfo]:
+        return self._plan.layers
+
+    @property
+    def summary(self) -> Summary:
+        return self.description.summary
+
+    @property
+    def accuracy(self) -> Accuracy:
+        return self.description.accuracy
+
+    @property
+    def batching(self) -> Batching:
+        return self.description.batching
+
+    @property
+    def warnings(self) -> list[str]:
+        return self.description.warnings
+
+    @property
+    def memory_bytes(self) -> int:
+        return self.summary.weight_bytes_after + (self.summary.weight_bytes_before if self._float32 else 0)
+
+    def check_inputs(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+        return check_feed(self.inputs, feed)
+
+    def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+        return self.execute(feed).outputs
+
+    def execute(
+        self,
+        feed: Mapping[str, Any],
+        *,
+        outputs: Sequence[str] | None = None,
+        profile: bool = False,
+        debug: bool = False,
+        control: RunControl | None = None,
+        rerun: bool = True,
+    ) -> RunResult:
+        """`run`, with what ran. Without `rerun`, an overflow is flagged and its outputs must not be trusted."""
+        feed = self.check_inputs(feed)
+        self._check_output_names(outputs or ())
+        measurements: dict[str, LayerMeasurement] = {}
+
+        def measure(layer: str, ms: float, tensors: Mapping[str, Any]) -> None:
+            measurements[layer] = _with_range(ms, tensors) if debug else LayerMeasurement(ms)
+
+        plan, warnings = self._plan, []
+        run = Run(control, measure if profile or debug else None)
+        try:
+            results = self._run(plan, feed, run)
+        except InvalidInput:
+            # An infinity may be what made an index or a size invalid.
+            if not (run.overflows and rerun and self.options.guard):
+                raise
+        if run.overflows:
+            warning = f'a value overflowed 16 bits in layer "{run.overflows[0]}"'
+            if rerun and self.options.guard:
+                plan = self._float32_plan()
+                measurements.clear()
+                results = self._run(plan, feed, Run(control, run.observer))
+                warnings.append(f"{warning}, so this request was run again in float32.")
+            else:
+                warnings.append(f"{warning}, so the outputs may be wrong.")
+        if outputs is not None:
+            results = {name: results[name] for name in outputs}
+        return RunResult(results, plan.layers, measurements, warnings, bool(run.overflows))
+
+    def release_float32(self) -> None:
+        """Frees the network that answers after an overflow. It is compiled again on next need."""
+        self._float32 = None
+
+    def save(self, folder: str | PathLike[str]) -> None:
+        """Writes files that `load` maps. They suit only an engine with the same `fingerprint()`."""
+        root = Path(folder)
+        root.mkdir(parents=True, exist_ok=True)
+        plan = {
+            "fingerprint": fingerprint(),
+            "description": self.description.model_dump_json(),
+            "predictable": self.predictable,
+            "plan": self._plan.to_document(),
+        }
+        for name, document in ((_GRAPH_FILE, graph_to_document(self._placed())), (_PLAN_FILE, plan)):
+            (root / name).unlink(missing_ok=True)  # A loaded network may have the old file mapped.
+            write_archive(root / name, document)
+
+    def to_dot(self) -> str:
+        return to_dot(self.description)
+
+    def export_onnx(self, path: str | PathLike[str]) -> None:
+        """Writes the lowered graph as standard ONNX; beyond 2 GB, its weights go to `<path>.data`."""
+        from engine.standard.export import export
+
+        export(self._placed(), Path(path))
+
+    def _check_output_names(self, names: Sequence[str]) -> None:
+        for name in names:
+            known = [info.name for info in self.outputs]
+            if name not in known:
+                raise InvalidInput(f'the network has no output "{name}".{did_you_mean(name, known)}')
+
+    def _run(self, plan: Plan, feed: Mapping[str, Any], run: Run) -> dict[str, Any]:
+        try:
+            return plan.run(feed, run)
+        except InvalidInput as error:
+            hint = conflicting_dimensions(self.inputs, feed)
+            raise InvalidInput(f"the inputs do not suit {str(error).rstrip('.')}.{hint}") from error
+        except MemoryError as error:
+            raise TooLarge("the run needs more memory than this machine has.") from error
+
+    def _float32_plan(self) -> Plan:
+        from engine.pipeline import float32_plan
+
+        with self._float32_lock:
+            try:
+                plan = self._float32 = self._float32 or float32_plan(
+                    self._placed(), self.options, self._threads
+                )
+            except (EngineError, MemoryError) as error:
+                raise DamagedNetwork(
+                    f"16 bits overflowed, and the float32 network did not load: {error}"
+                ) from error
+            return plan
+
+
+def load(folder: str | PathLike[str], *, threads: int | None = None) -> Network:
+    document = _read_plan(Path(folder), arrays=True)
+    graph = Archive(Path(folder) / _GRAPH_FILE)
+    description = Description.model_validate_json(document["description"])
+    threads = threads or default_threads()
+    return Network(
+        description,
+        Plan.from_document(document["plan"], description.layers, threads),
+        lambda: graph_from_document(graph.read()),
+        predictable=document["predictable"],
+        threads=threads,
+    )
+
+
+def read_description(folder: str | PathLike[str]) -> Description:
+    return Description.model_validate_json(_read_plan(Path(folder), arrays=False)["description"])
+
+
+def _read_plan(folder: Path, *, arrays: bool) -> Any:
+    document = Archive(folder / _PLAN_FILE).read(arrays=arrays)
+    if document["fingerprint"] != fingerprint():
+        raise DamagedNetwork(
+            "the network was saved by another engine or on another kind of CPU. Optimize it again."
+        )
+    return document
+
+
+def _with_range(ms: float, tensors: Mapping[str, Any]) -> LayerMeasurement:
+    numeric = [
+        value
+        for value in tensors.values()
+        if isinstance(value, np.ndarray) and value.dtype.kind not in "OUSc"
+    ]
+    if not numeric:
+        return LayerMeasurement(ms)
+    ends = [end for array in numeric for end in dtypes.finite_range(array) or ()]
+    with np.errstate(all="ignore"):
+        non_finite = sum(array.size - np.count_nonzero(np.isfinite(array)) for array in numeric)
+    return LayerMeasurement(ms, min(ends, default=None), max(ends, default=None), int(non_finite))

@@ -1,0 +1,91 @@
+"""import -> simplify -> lower -> assign -> tidy converters -> partition -> compile -> verify"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from os import PathLike
+from typing import Any
+
+import onnx
+
+from engine.accuracy.baseline import check_samples, take_baseline
+from engine.accuracy.batching import is_predictable, prove_batching
+from engine.accuracy.guard import Guard, protect
+from engine.backends import check_backends
+from engine.description import Description, RaisedLayer
+from engine.host import default_threads
+from engine.importers import import_model
+from engine.network import Network
+from engine.options import ModelLimits, Options
+from engine.passes.lower import keep_in_float32, lower
+from engine.passes.simplify import simplify
+from engine.pipeline import Compiler, reference_build
+from engine.placement.assign import Policy
+from engine.placement.selectors import Selectors, pinned_backends
+from engine.report import summarize
+
+
+def optimize(
+    model: str | PathLike[str] | bytes | onnx.ModelProto,
+    options: Options | None = None,
+    samples: Sequence[Any] | None = None,
+    *,
+    threads: int | None = None,
+    raised: Sequence[RaisedLayer] = (),
+    limits: ModelLimits | None = None,
+    progress: Callable[[str, float], None] | None = None,
+) -> Network:
+    """Builds a network from an ONNX or TFLite model, which is left as it was.
+
+    `samples` are realistic requests, on which accuracy is measured. `raised` is an earlier build's
+    `accuracy.raised`: those layers stay in float32. `progress` is told the stage and the fraction done.
+    """
+    options, threads = options or Options(), threads or default_threads()
+    report = progress or (lambda stage, fraction: None)
+    check_backends(options)
+
+    report("import", 0.0)
+    source = import_model(model, limits or ModelLimits())
+    feeds = check_samples(source, () if samples is None else samples)
+
+    report("simplify", 0.15)
+    graph = simplify(source)
+    selectors = Selectors(source, graph)
+    policy = Policy.of(options, pinned_backends(selectors, options.pin_backends))
+    kept = selectors.resolve("keep_fp32", options.keep_fp32)
+    predictable = is_predictable(graph)
+
+    report("lower", 0.3)
+    lowered = lower(graph, options)
+    lowered = keep_in_float32(
+        lowered, {name: f'keep_fp32 has "{selector}"' for name, selector in kept.items()}
+    )
+    lowered = protect(lowered, options)
+
+    report("reference", 0.4)
+    baseline = take_baseline(source, reference_build(source, threads).plan, feeds, predictable=predictable)
+
+    trials = itertools.count()
+    guard = Guard(source, lowered, options, Compiler(policy, threads), baseline)
+    outcome = guard.run(
+        raised, lambda: report("verify" if (done := next(trials)) else "compile", 0.95 - 4 / (10 + done))
+    )
+    build = outcome.build
+
+    description = Description(
+        options=options.shown(),
+        inputs=list(source.inputs),
+        outputs=list(source.outputs),
+        layers=build.plan.layers,
+        summary=summarize(source, build.final, build.plan.layers),
+        accuracy=outcome.accuracy,
+        batching=prove_batching(graph, build.plan, baseline),
+        warnings=[
+            *policy.warnings,
+            *selectors.warnings,
+            *build.warnings,
+            *baseline.warnings,
+            *outcome.warnings,
+        ],
+    )
+    placed = build.placed
+    return Network(description, build.plan, lambda: placed, predictable=predictable, threads=threads)

@@ -1,0 +1,201 @@
+"""Removes the work that does not depend on a request, in one walk that also sharpens every shape.
+
+It folds constants and known sizes, drops layers that change nothing, gives Reshapes constant targets where
+it can, and merges repeats of the same shape or mask arithmetic.
+"""
+
+import math
+from collections.abc import Hashable
+from dataclasses import replace
+
+import numpy as np
+
+from engine import dtypes
+from engine.backends.cpu_ref.evaluate import operator_for, run_layer
+from engine.dtypes import FLOAT32, HALVES, Array
+from engine.errors import EngineError
+from engine.graph import Graph, Layer, TensorType
+from engine.passes.patterns import Rewriter
+from engine.passes.shape_values import ShapeValues
+from engine.signatures import as_declared
+from engine.standard.inference import infer_outputs
+from engine.standard.protos import code_of_dtype
+
+# Operators whose meaning has not shifted between opsets or runtimes.
+_FOLDABLE = frozenset(
+    """Abs Add And Cast Ceil Concat ConstantOfShape Cos Div Equal Exp Expand Flatten Floor Gather Greater
+    GreaterOrEqual Less LessOrEqual Log Max Min Mul Neg Not Or Pow Range Reciprocal ReduceProd Reshape Shape Sin Size
+    Slice Split Sqrt Squeeze Sub Tile Transpose Trilu Unsqueeze Where""".split()  # noqa: SIM905
+)
+_LARGEST_GROWTH = 2**20
+"""Elements by which a folded result may outgrow its inputs."""
+_SMALL = 16
+
+
+def fold(graph: Graph) -> Graph:
+    return _Folder(graph).run()
+
+
+class _Folder(Rewriter):
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(graph)
+        self._sizes = ShapeValues(self.types, self.constants)
+        self._kept: dict[str, Layer] = {}
+        self._producers: dict[str, Layer] = {}
+        self._aliases: dict[str, str] = {}
+        self._seen: dict[Hashable, str] = {}
+
+    def run(self) -> Graph:
+        for info in self.graph.inputs:
+            self._set_type(info.name, self.types[info.name])
+        for layer in self.graph.layers:
+            self._visit(replace(layer, inputs=tuple(self._aliases.get(name, name) for name in layer.inputs)))
+        results = tuple(self._aliases.get(name, name) for name in self.graph.results)
+        return replace(self.finish(self._kept.values()), results=results).pruned()
+
+    def _visit(self, layer: Layer) -> None:
+        if layer.kind == "CastLike":
+            attributes = {**layer.attributes, "to": code_of_dtype(self.types[layer.outputs[0]].dtype)}
+            layer = replace(layer, op="Cast", inputs=layer.inputs[:1], attributes=attributes)
+        if (same := self._unchanged_input(layer)) is not None:
+            self._aliases[layer.outputs[0]] = same
+            return
+        self._infer(layer)
+        if self._evaluate(layer):
+            return
+        value = self._sizes.follow(layer)
+        if value is not None and all(isinstance(size, int) for size in value.flat):
+            self.constants[layer.outputs[0]] = dtypes.convert(value, self.types[layer.outputs[0]].dtype)
+            self.types[layer.outputs[0]] = TensorType(self.types[layer.outputs[0]].dtype, value.shape)
+            return
+        layer = self._with_constant_target(layer) if layer.kind == "Reshape" else layer
+        key = self._key(layer, value)
+        if key is not None and (earlier := self._seen.setdefault(key, layer.name)) != layer.name:
+            twin = self._kept[earlier]
+            self._aliases[layer.outputs[0]] = twin.outputs[0]
+            return
+        self._kept[layer.name] = layer
+        self._producers |= dict.fromkeys(layer.outputs, layer)
+
+    def _unchanged_input(self, layer: Layer) -> str | None:
+        """The earlier tensor that the layer's one output equals."""
+        if (
+            not layer.inputs
+            or not layer.outputs
+            or any(self.graph.readers(name) or self.graph.is_result(name) for name in layer.outputs[1:])
+        ):
+            return None
+        first, wanted = layer.inputs[0], self.types.get(layer.outputs[0])
+        match layer.kind:
+            case "Identity":
+                return first
+            case "Dropout" if not layer.input(2) or not self.constants.get(layer.inputs[2], np.ones(1)).any():
+                return first
+            case "Cast" if wanted and self.types[first].dtype == wanted.dtype:
+                return first
+            case "Cast" if wanted and wanted.dtype in HALVES and self.types[first].dtype == FLOAT32:
+                widening = self._producers.get(first)
+                if (
+                    widening
+                    and widening.kind == "Cast"
+                    and self.types[widening.inputs[0]].dtype == wanted.dtype
+                ):
+                    return widening.inputs[0]
+            case "Reshape" if (shape := self._sizes.reshaped(layer)) and shape == self.types[first].shape:
+                return first
+        return None
+
+    def _infer(self, layer: Layer) -> None:
+        try:
+            found = (
+                {}
+                if layer.has_subgraph
+                else infer_outputs(layer, self.types, self.constants, self.graph.opsets)
+            )
+        except EngineError:
+            found = {}  # What the importer found still stands.
+        for name in filter(None, layer.outputs):
+            self._set_type(
+                name,
+                found.get(name, self.types[name]),
+                self._sizes.reshaped(layer) if layer.kind == "Reshape" else None,
+            )
+
+    def _set_type(
+        self, tensor: str, kind: TensorType, better: tuple[int | str | None, ...] | None = None
+    ) -> None:
+        """Every unknown dimension gets a symbol, by which later layers can be seen to share it."""
+        shape = kind.shape if better is None else better
+        if shape is not None:
+            shape = tuple(f"{tensor}[{axis}]" if size is None else size for axis, size in enumerate(shape))
+        self.types[tensor] = TensorType(kind.dtype, shape)
+
+    def _evaluate(self, layer: Layer) -> bool:
+        given = [name for name in layer.inputs if name]
+        if (
+            layer.kind not in _FOLDABLE
+            or not all(name in self.constants for name in given)
+            or not all(layer.outputs)
+        ):
+            return False
+        shapes = [self.types[name].shape for name in layer.outputs]
+        if not all(shape is not None and all(isinstance(size, int) for size in shape) for shape in shapes):
+            return False
+        growth = sum(math.prod(shape) for shape in shapes) - sum(self.constants[name].size for name in given)  # type: ignore[arg-type]
+        if growth > _LARGEST_GROWTH or any(
+            self.types[name].dtype == "string" for name in (*given, *layer.outputs)
+        ):
+            return False
+        typed = as_declared(layer, replace(self.graph, layers=(), types=self.types))
+        try:
+            operator = operator_for(typed, self.types, self.graph.opsets)
+            results, _ = run_layer(typed, operator, [self.constants.get(name) for name in layer.inputs])
+        except Exception:
+            return False  # A backend will run the layer, or say what is wrong with it.
+        if [result.shape for result in results] != shapes:
+            return False
+        self.constants |= {
+            name: np.require(result, requirements="C")
+            for name, result in zip(layer.outputs, results, strict=True)
+        }
+        return True
+
+    def _with_constant_target(self, layer: Layer) -> Layer:
+        """A size that the input already has on the same axis is written as 0, which copies it."""
+        target, own = self._sizes.of(layer.input(1)), self.types[layer.inputs[0]].shape or ()
+        if target is None or target.ndim != 1 or layer.inputs[1] in self.constants or 0 in target.tolist():
+            return layer
+        sizes = [
+            0 if isinstance(size, str) and own[axis : axis + 1] == (size,) else size
+            for axis, size in enumerate(target)
+        ]
+        if not all(isinstance(size, int) for size in sizes):
+            return layer
+        constant = self.constant(f"{layer.name}/shape", np.array(sizes, np.int64))
+        return replace(layer, inputs=(layer.inputs[0], constant), attributes={})
+
+    def _key(self, layer: Layer, value: Array | None) -> Hashable | None:
+        """Equal for layers that give the same result. Layers that work on activations are left as written."""
+        if value is not None:
+            return self.types[layer.outputs[0]].dtype, value.shape, tuple(value.flat)
+        variable = [name for name in layer.inputs if name and name not in self.constants]
+        if (
+            layer.kind not in _FOLDABLE
+            or len(layer.outputs) != 1
+            or any(dtypes.is_floating(self.types[name].dtype) for name in variable)
+        ):
+            return None
+        attributes = tuple((name, _content(given)) for name, given in sorted(layer.attributes.items()))
+        inputs = tuple(
+            _content(self.constants[name])
+            if name in self.constants and self.constants[name].size <= _SMALL
+            else name
+            for name in layer.inputs
+        )
+        return layer.kind, inputs, attributes
+
+
+def _content(value: object) -> Hashable:
+    if isinstance(value, np.ndarray):
+        return value.dtype.name, value.shape, repr(value.tolist())
+    return repr(value)

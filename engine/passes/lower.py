@@ -1,0 +1,134 @@
+"""Chooses the dtype in which each layer reads and writes. Converters and constants follow from that later."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import onnx
+
+from engine.dtypes import BFLOAT16, FLOAT32, INT8, is_tensor
+from engine.graph import ATTENTION, DATA, FULLY_CONNECTED, MASK, SCALES, WEIGHTS, Graph, Layer
+from engine.options import Options
+from engine.signatures import QUANTIZERS, as_declared, in_float32, is_hybrid, is_plain
+from engine.standard.protos import find_schema
+
+_FUSED = frozenset({FULLY_CONNECTED, ATTENTION, "LayerNormalization", "Gelu"})
+
+
+def lower(graph: Graph, options: Options) -> Graph:
+    """The rewrite that the options ask for, with no layer held back."""
+    return graph.with_layers(
+        _lower_layer(as_declared(layer, graph), graph, options) for layer in graph.layers
+    )
+
+
+def keep_in_float32(graph: Graph, reasons: Mapping[str, str]) -> Graph:
+    """Raises the named layers of a lowered graph."""
+    return graph.with_layers(
+        in_float32(layer).because(reasons[layer.name])
+        if layer.name in reasons and not is_plain(layer)
+        else layer
+        for layer in graph.layers
+    )
+
+
+def _lower_layer(layer: Layer, graph: Graph, options: Options) -> Layer:
+    if options.hybrid_int8 and layer.kind == FULLY_CONNECTED:
+        if layer.inputs[WEIGHTS] in graph.constants:
+            layer = _reading(layer, INT8, WEIGHTS, only=layer.reads[WEIGHTS])
+        else:
+            layer = layer.because("its weights arrive at run time, so they cannot be stored as int8")
+    target = options.target
+    if target is None or FLOAT32 not in layer.dtypes:
+        return layer
+    if is_hybrid(layer) and target == BFLOAT16 and options.effective_scope != "weights":
+        return layer.because("the hybrid kernel reads float32 or float16")
+    match options.effective_scope:
+        case "matmul":
+            return _lower_product(layer, graph, target)
+        case "weights":
+            return _lower_weights(layer, graph, target)
+    return _lower_whole(layer, graph, target, options.guard)
+
+
+def _reading(layer: Layer, dtype: str, *slots: int, only: str = FLOAT32) -> Layer:
+    reads = (dtype if slot in slots and own == only else own for slot, own in enumerate(layer.reads))
+    return replace(layer, reads=tuple(reads))
+
+
+def _lower_product(layer: Layer, graph: Graph, target: str) -> Layer:
+    if layer.kind not in (FULLY_CONNECTED, "Conv") or layer.reads[DATA] != FLOAT32:
+        return layer
+    shape = graph.types[layer.inputs[WEIGHTS]].shape
+    if layer.attributes.get("group", 1) > 1 and shape and shape[1] == 1:
+        return layer.because('scope "matmul" leaves a depthwise Conv in float32')
+    return _reading(layer, target, DATA, WEIGHTS)
+
+
+def _lower_weights(layer: Layer, graph: Graph, target: str) -> Layer:
+    if layer.kind in (FULLY_CONNECTED, "Conv"):
+        if layer.inputs[WEIGHTS] in graph.constants:
+            return _reading(layer, target, WEIGHTS)
+        return layer.because("its weights arrive at run time, so they are not stored")
+    return _reading(layer, target, 0) if is_embedding(layer, graph) else layer
+
+
+def is_embedding(layer: Layer, graph: Graph) -> bool:
+    return (
+        layer.kind == "Gather"
+        and layer.inputs[0] in graph.constants
+        and graph.constants[layer.inputs[0]].ndim > 1
+    )
+
+
+def _lower_whole(layer: Layer, graph: Graph, target: str, guard: bool) -> Layer:
+    if obstacle := _obstacle(layer, graph):
+        return layer.because(obstacle)
+    free = free_slots(layer, graph)
+    inputs = [slot for slot in free.inputs if not (guard and layer.kind == ATTENTION and slot == MASK)]
+    writes = (
+        target if slot in free.outputs and own == FLOAT32 else own for slot, own in enumerate(layer.writes)
+    )
+    lowered = replace(_reading(layer, target, *inputs), writes=tuple(writes))
+    if (lowered.reads, lowered.writes) == (layer.reads, layer.writes):
+        return layer.because(f"ONNX defines {layer.op} in float32 only, in opset {graph.opset}")
+    return lowered
+
+
+def _obstacle(layer: Layer, graph: Graph) -> str | None:
+    if layer.has_subgraph:
+        return "control flow and its bodies are not lowered"
+    if not all(is_tensor(dtype) for dtype in layer.dtypes):
+        return "sequences, maps and optionals are not lowered"
+    if layer.kind in QUANTIZERS or layer.kind == "BitCast":
+        return "its result depends on the exact bits of its floats"
+    if layer.kind not in _FUSED and (layer.domain or find_schema(layer, graph.opsets) is None):
+        return f"{layer.kind} has no 16-bit form"
+    return None
+
+
+@dataclass(frozen=True)
+class Slots:
+    inputs: Sequence[int]
+    outputs: Sequence[int]
+
+
+def free_slots(layer: Layer, graph: Graph) -> Slots:
+    """The inputs and outputs that the operator's schema does not fix to float32."""
+    schema = find_schema(layer, graph.opsets)
+    if layer.kind == FULLY_CONNECTED:
+        return Slots(range(SCALES), [0])
+    if layer.kind in _FUSED or schema is None:
+        return Slots(range(len(layer.inputs)), [0])
+    # Many schemas have yet to add bfloat16, so float16 speaks for both.
+    open_types = {
+        rule.type_param_str for rule in schema.type_constraints if "tensor(float16)" in rule.allowed_type_strs
+    }
+
+    def among(formal: Sequence[onnx.defs.OpSchema.FormalParameter], count: int) -> list[int]:
+        return [
+            slot
+            for slot in range(count)
+            if formal and formal[min(slot, len(formal) - 1)].type_str in open_types
+        ]
+
+    return Slots(among(schema.inputs, len(layer.inputs)), among(schema.outputs, len(layer.outputs)))

@@ -1,0 +1,29 @@
+"""Turns what an exporter wrote into the layers that it meant, without changing the answer."""
+
+from engine.graph import Graph
+from engine.passes.attention import match_attention
+from engine.passes.conv_folding import match_batch_norm_after_conv, match_pad_before_conv
+from engine.passes.folding import fold
+from engine.passes.fully_connected import match_fully_connected
+from engine.passes.gelu import match_gelu
+from engine.passes.layer_norm import match_layer_norm
+from engine.passes.patterns import rewrite
+
+# Attention comes before FullyConnected, which would otherwise claim its products.
+_MATCHERS = (
+    match_layer_norm,
+    match_gelu,
+    match_attention,
+    match_fully_connected,
+    match_batch_norm_after_conv,
+    match_pad_before_conv,
+)
+
+
+def simplify(graph: Graph) -> Graph:
+    if graph.opset < 7:  # Broadcasting had other rules then.
+        return graph.pruned()
+    graph = fold(graph)
+    for matcher in _MATCHERS:
+        graph = rewrite(graph, matcher)
+    return graph

@@ -1,0 +1,114 @@
+"""From a lowered graph to a plan that runs: assign, tidy converters, partition, compile."""
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+from engine.backends.base import Partition
+from engine.errors import BuildFailed, UnsupportedLayer
+from engine.graph import Graph
+from engine.options import Options
+from engine.passes.converters import ConstantCache, insert_converters
+from engine.passes.lower import keep_in_float32, lower
+from engine.placement.assign import Policy, assign, assign_converters
+from engine.placement.partition import partition
+from engine.placement.scraps import find_scraps
+from engine.plan import Plan, Stage
+from engine.report import describe_layer
+
+
+@dataclass(frozen=True)
+class Build:
+    placed: Graph
+    """Each layer with its backend and dtypes, and the model's own constants."""
+    final: Graph
+    """With converters, and with constants as they are stored."""
+    plan: Plan
+    warnings: list[str]
+
+
+class Compiler:
+    """Serves one model. Its trials share converted and packed weights."""
+
+    def __init__(self, policy: Policy, threads: int) -> None:
+        self._policy = policy
+        self.threads = threads
+        self._constants: ConstantCache = {}
+
+    def build(self, lowered: Graph) -> Build:
+        exclusions: dict[str, dict[str, str]] = defaultdict(dict)
+        warnings: list[str] = []
+        while True:
+            try:
+                placed = self._place(lowered, exclusions)
+                final = assign_converters(
+                    insert_converters(placed, self._constants), self._policy, exclusions
+                )
+                return Build(placed, final, self._compile(final), warnings)
+            except _CompileFailed as failure:
+                backend, layers = failure.partition.backend, failure.partition.layers
+                warnings.append(
+                    f'{backend} failed to compile the partition that starts at "{layers[0].name}", so its layers were placed again: {failure}'
+                )
+                for layer in layers:
+                    exclusions[layer.name][backend] = "it failed to compile this layer's partition"
+            except UnsupportedLayer as error:
+                if warnings:
+                    raise BuildFailed(f"{warnings[-1]}. After that, {error}") from error
+                raise
+
+    def _place(self, lowered: Graph, exclusions: dict[str, dict[str, str]]) -> Graph:
+        moved: dict[str, dict[str, str]] = {}
+        while True:
+            placed = assign(lowered, self._policy, {**moved, **exclusions})
+            scraps = {
+                name: why for name, why in find_scraps(placed, self._policy).items() if name not in exclusions
+            }
+            if not scraps:
+                return placed
+            moved |= scraps
+
+    def _compile(self, graph: Graph) -> Plan:
+        stages, layers = [], []
+        for number, part in enumerate(partition(graph)):
+            backend = self._policy.backends[part.backend]
+            try:
+                compiled = backend.compile(part, graph)
+                executable = backend.load(compiled.program, self.threads)
+            except MemoryError:
+                raise
+            except Exception as error:
+                raise _CompileFailed(part, error) from error
+            stages.append(Stage(part.backend, part.inputs, part.outputs, compiled.program, executable))
+            layers += [
+                describe_layer(layer, graph, compiled.kernels[layer.name], number) for layer in part.layers
+            ]
+        results = {info.name: tensor for info, tensor in zip(graph.outputs, graph.results, strict=True)}
+        constants = {tensor: graph.constants[tensor] for tensor in graph.results if tensor in graph.constants}
+        return Plan(stages, results, constants, layers)
+
+
+class _CompileFailed(Exception):
+    def __init__(self, failed: Partition, cause: Exception) -> None:
+        super().__init__(str(cause).strip().rstrip(".")[:300])
+        self.partition = failed
+
+
+def in_float32_throughout(graph: Graph, reason: str) -> Graph:
+    """`graph` is as simplified or as placed; any placement is forgotten."""
+    unplaced = graph.with_layers(replace(layer, backend="", fell_back=False) for layer in graph.layers)
+    return keep_in_float32(unplaced, {layer.name: reason for layer in graph.layers})
+
+
+def float32_plan(placed: Graph, options: Options, threads: int) -> Plan:
+    """The network that answers after an overflow. Each layer stays on its backend if it can."""
+    policy = Policy.of(options, {layer.name: layer.backend for layer in placed.layers})
+    graph = in_float32_throughout(placed, "16 bits overflowed on this request")
+    return Compiler(policy, threads).build(graph).plan
+
+
+def reference_build(source: Graph, threads: int, reason: str = "") -> Build:
+    """The model as its author wrote it, on ONNX Runtime wherever that runs it."""
+    policy = Policy.of(Options(backends=["CpuOrt", "CpuRef"]), {})
+    graph = in_float32_throughout(lower(source.pruned(), Options()), reason)
+    explained = (replace(layer, reasons=(reason,)) for layer in graph.layers)
+    return Compiler(policy, threads).build(graph.with_layers(explained))

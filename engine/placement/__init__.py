@@ -1,0 +1,1 @@
+"""Which backend runs each layer, and in which partition."""

@@ -1,0 +1,110 @@
+"""Gives each layer the first backend that takes it, as typed or else in float32."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+from engine.backends import create_backends, list_backends
+from engine.backends.base import Backend
+from engine.errors import UnsupportedLayer
+from engine.graph import Graph, Layer
+from engine.options import BACKEND_IDS, Options
+from engine.signatures import in_float32, is_plain
+
+Exclusions = Mapping[str, Mapping[str, str]]
+"""By layer and then by backend: why that backend is not to be asked."""
+
+
+@dataclass(frozen=True)
+class Policy:
+    backends: Mapping[str, Backend]
+    """Those that are available."""
+    preferences: Sequence[str]
+    pins: Mapping[str, str] = field(default_factory=dict)
+    """By layer name, or by a converter's operator."""
+    may_move_for_speed: bool = False
+    unavailable: Mapping[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, options: Options, pins: Mapping[str, str]) -> Self:
+        unavailable = {info.id: info.reason or "" for info in list_backends() if not info.available}
+        backends = {name: backend for name, backend in create_backends().items() if name not in unavailable}
+        preferences = [name for name in options.backends or BACKEND_IDS if name in backends]
+        asked = {*(options.backends or ()), *pins.values()}
+        missed = {name: reason for name, reason in unavailable.items() if name in asked}
+        return cls(
+            backends, preferences, pins, may_move_for_speed=options.backends is None, unavailable=missed
+        )
+
+    @property
+    def warnings(self) -> list[str]:
+        return [
+            f"{name} is unavailable, so it was passed over: {reason}."
+            for name, reason in self.unavailable.items()
+        ]
+
+    def pin(self, layer: Layer) -> str | None:
+        return self.pins.get(layer.op if layer.is_converter else layer.name)
+
+
+def assign(graph: Graph, policy: Policy, exclusions: Exclusions) -> Graph:
+    assigner, written, layers = _Assigner(graph, policy, exclusions), dict[str, str](), []
+    for layer in graph.layers:
+        if layer.kind in ("Shape", "Size"):  # They read no values, so they never need a converter.
+            layer = replace(layer, reads=(written.get(layer.inputs[0], graph.dtype(layer.inputs[0])),))
+        layers.append(assigner.place(layer, [policy.pin(layer), *policy.preferences]))
+        written |= zip(layer.outputs, layers[-1].writes, strict=True)
+    return assigner.finish(layers)
+
+
+def assign_converters(graph: Graph, policy: Policy, exclusions: Exclusions) -> Graph:
+    """A converter that a fallback made necessary goes with the layer that fell back, if it can."""
+    assigner = _Assigner(graph, policy, exclusions)
+
+    def place(converter: Layer) -> Layer:
+        neighbours = [graph.producers.get(converter.inputs[0]), *graph.readers(converter.outputs[0])]
+        cause = next((layer for layer in neighbours if layer and layer.fell_back), None)
+        placed = assigner.place(
+            converter, [policy.pin(converter), cause.backend if cause else None, *policy.preferences]
+        )
+        if cause and placed.backend == cause.backend != policy.preferences[0]:
+            return placed.because(f'it runs beside "{cause.name}", which fell back to float32')
+        return placed
+
+    return assigner.finish([place(layer) if layer.is_converter else layer for layer in graph.layers])
+
+
+class _Assigner:
+    def __init__(self, graph: Graph, policy: Policy, exclusions: Exclusions) -> None:
+        self._graph = graph
+        self._policy = policy
+        self._exclusions = exclusions
+        self._failures: list[str] = []
+
+    def place(self, layer: Layer, candidates: Iterable[str | None]) -> Layer:
+        refusals = []
+        for name in dict.fromkeys(filter(None, candidates)):
+            if name not in self._policy.backends:
+                refusals.append(f"{name} is unavailable: {self._policy.unavailable[name]}")
+                continue
+            if excluded := self._exclusions.get(layer.name, {}).get(name):
+                refusals.append(f"{name}: {excluded}")
+                continue
+            backend = self._policy.backends[name]
+            refusal = backend.refusal(layer, self._graph)
+            if refusal is None:
+                return replace(layer, backend=name).because(*refusals)
+            refusals.append(f"{name}: {refusal}")
+            wide = in_float32(layer)
+            if not layer.is_converter and not is_plain(layer) and backend.refusal(wide, self._graph) is None:
+                refusals[-1] += ", so it runs this layer in float32"
+                return replace(wide, backend=name, fell_back=True).because(*refusals)
+        signature = f"{', '.join(filter(None, layer.reads))} to {', '.join(filter(None, layer.writes))}"
+        self._failures.append(f'"{layer.name}" ({layer.op}, {signature}): {"; ".join(refusals)}')
+        return layer
+
+    def finish(self, layers: Iterable[Layer]) -> Graph:
+        if self._failures:
+            count = f"{len(self._failures)} layers" if len(self._failures) > 1 else "this layer"
+            raise UnsupportedLayer(f"no requested backend can run {count}: {'. '.join(self._failures)}.")
+        return self._graph.with_layers(layers)

@@ -1,0 +1,71 @@
+"""Compiled partitions in order, and the loop that runs them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from engine.backends import create_backends
+from engine.backends.base import Executable
+from engine.control import Run
+from engine.description import LayerInfo
+from engine.dtypes import Array
+
+
+@dataclass(frozen=True)
+class Stage:
+    backend: str
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+    program: Any
+    """What the backend compiled: JSON's types and arrays."""
+    executable: Executable
+
+
+class Plan:
+    def __init__(
+        self,
+        stages: Sequence[Stage],
+        results: Mapping[str, str],
+        constants: Mapping[str, Array],
+        layers: list[LayerInfo],
+    ) -> None:
+        """`results` gives the tensor of each output; `constants` holds those that no layer computes."""
+        self.layers = layers
+        self._stages = stages
+        self._results = results
+        self._constants = constants
+        self._computed = {tensor for stage in stages for tensor in stage.outputs}
+        last_use = {tensor: index for index, stage in enumerate(stages) for tensor in stage.inputs}
+        kept = set(results.values())
+        self._releases = [
+            [tensor for tensor in stage.inputs if last_use[tensor] == index and tensor not in kept]
+            for index, stage in enumerate(stages)
+        ]
+
+    def run(self, feed: Mapping[str, Any], run: Run) -> dict[str, Any]:
+        values = {**self._constants, **feed}
+        for stage, releases in zip(self._stages, self._releases, strict=True):
+            outputs = stage.executable([values[tensor] for tensor in stage.inputs], run)
+            values.update(zip(stage.outputs, outputs, strict=True))
+            for tensor in releases:
+                del values[tensor]
+        # The caller owns what it gets, so a weight or its own input is copied.
+        return {
+            name: values[tensor]
+            if tensor in self._computed or values[tensor] is None
+            else values[tensor].copy()
+            for name, tensor in self._results.items()
+        }
+
+    def to_document(self) -> dict[str, Any]:
+        stages = [(stage.backend, stage.inputs, stage.outputs, stage.program) for stage in self._stages]
+        return {"stages": stages, "results": dict(self._results), "constants": list(self._constants.items())}
+
+    @classmethod
+    def from_document(cls, document: Mapping[str, Any], layers: list[LayerInfo], threads: int) -> Self:
+        backends = create_backends()
+        stages = [
+            Stage(backend, inputs, outputs, program, backends[backend].load(program, threads))
+            for backend, inputs, outputs, program in document["stages"]
+        ]
+        return cls(stages, document["results"], dict(document["constants"]), layers)

@@ -1,0 +1,84 @@
+"""Describes layers and weights from the graph that really runs."""
+
+import math
+from collections import Counter
+
+from onnx import AttributeProto
+
+from engine import dtypes
+from engine.description import LayerInfo, Summary
+from engine.dtypes import HALVES, Array
+from engine.graph import FULLY_CONNECTED, WEIGHTS, Graph, Layer, Opaque
+from engine.standard.protos import dtype_of_code, nested_graphs
+
+_INDEX_DTYPES = frozenset({"int64", "int32", "bool", "string"})
+_WITHOUT_DATA_INPUT = frozenset({"ConstantOfShape", "If", "Loop"})
+
+
+def describe_layer(layer: Layer, graph: Graph, kernel: str, partition: int) -> LayerInfo:
+    output_dtype = next(filter(None, layer.writes))
+    reasons = layer.reasons
+    if layer.backend == "CpuOrt" and layer.has_subgraph and not HALVES.isdisjoint(layer.dtypes):
+        reasons += ("CpuOrt may compute the 16-bit layers of its body in float32",)
+    return LayerInfo(
+        name=layer.name,
+        op=layer.op,
+        backend=layer.backend,
+        dtype=_data_dtype(layer, graph) or output_dtype,
+        output_dtype=output_dtype,
+        weight_dtype=_weight_dtype(layer, graph),
+        kernel=kernel,
+        partition=partition,
+        inputs=[name for name in layer.inputs if name],
+        outputs=[name for name in layer.outputs if name],
+        sources=list(layer.sources),
+        reason="; ".join(reasons) or None,
+    )
+
+
+def summarize(source: Graph, final: Graph, layers: list[LayerInfo]) -> Summary:
+    stored = _weight_bytes(final)
+    return Summary(
+        partitions=len({layer.partition for layer in layers}),
+        weight_bytes_before=_weight_bytes(source).total(),
+        weight_bytes_after=stored.total(),
+        weight_bytes_by_dtype=dict(stored),
+    )
+
+
+def _data_dtype(layer: Layer, graph: Graph) -> str | None:
+    """Conditions, shapes and lookup tables are not data."""
+    if layer.kind in _WITHOUT_DATA_INPUT or (layer.kind == "Gather" and layer.inputs[0] in graph.constants):
+        return None
+    return layer.reads[layer.kind == "Where"] if layer.reads else None
+
+
+def _weight_dtype(layer: Layer, graph: Graph) -> str | None:
+    if layer.kind in (FULLY_CONNECTED, "Conv"):
+        return layer.reads[WEIGHTS]
+    constants = [graph.constants[name] for name in layer.inputs if name in graph.constants]
+    largest = max(filter(_holds_values, constants), key=lambda array: array.size, default=None)
+    return None if largest is None else dtypes.dtype_name(largest.dtype)
+
+
+def _holds_values(array: Array) -> bool:
+    return dtypes.dtype_name(array.dtype) not in _INDEX_DTYPES
+
+
+def _weight_bytes(graph: Graph) -> Counter[str]:
+    """By dtype. Scalars, indices and shapes are not weights."""
+    tensors = [(dtypes.dtype_name(array.dtype), array.size) for array in graph.constants.values()]
+    attributes = (value for layer in graph.layers for value in layer.attributes.values())
+    for opaque in (value for value in attributes if isinstance(value, Opaque) and value.is_subgraph):
+        for body in nested_graphs(AttributeProto.FromString(opaque.proto).g):
+            held = [found.t for node in body.node for found in node.attribute if found.HasField("t")]
+            tensors += [
+                (dtype_of_code(tensor.data_type), math.prod(tensor.dims))
+                for tensor in (*body.initializer, *held)
+                if tensor.data_type
+            ]
+    totals: Counter[str] = Counter()
+    for dtype, size in tensors:
+        if size > 1 and dtype not in _INDEX_DTYPES:
+            totals[dtype] += size * dtypes.numpy_dtype(dtype).itemsize
+    return totals

@@ -1,0 +1,134 @@
+"""The lowered graph as standard ONNX that computes what the network does.
+
+ONNX cannot say "16-bit inputs, float32 sums", so such a layer is written in float32 between Casts.
+"""
+
+from dataclasses import replace
+from pathlib import Path
+
+import onnx
+from onnx import numpy_helper, version_converter
+
+from engine.dtypes import BFLOAT16, FLOAT32, FLOATS, HALVES, Array
+from engine.graph import DATA, SCALES, WEIGHTS, Graph, Layer, TensorType
+from engine.passes.converters import insert_converters
+from engine.signatures import is_hybrid, is_plain
+from engine.standard.protos import find_schema
+from engine.standard.writer import Writer
+
+_FIRST_OPSET_WITH_BFLOAT16 = 13
+_LARGEST_SINGLE_FILE = 2**31 - 2**26
+_ONNX_NAMES = {"float16": "tensor(float16)", "bfloat16": "tensor(bfloat16)"}
+
+
+def export(placed: Graph, path: Path) -> None:
+    graph = insert_converters(placed, {})
+    writer = Writer(graph.opsets, graph.tensor_names())
+    for layer in graph.layers:
+        if layer.is_converter or _is_standard(layer, graph):
+            writer.write(layer)
+        else:
+            _write_between_casts(writer, layer)
+    for output, tensor in zip(graph.outputs, graph.results, strict=True):
+        if tensor != output.name:
+            writer.add("Identity", tensor, output=output.name)
+
+    def port(
+        name: str, dtype: str, shape: list[int | str | None] | None, tensor: str
+    ) -> tuple[str, TensorType]:
+        return name, TensorType(dtype, graph.types[tensor].shape if shape is None else tuple(shape))
+
+    model, weights = writer.model(
+        dict(port(info.name, info.dtype, info.shape, info.name) for info in graph.inputs),
+        dict(
+            port(info.name, info.dtype, info.shape, tensor)
+            for info, tensor in zip(graph.outputs, graph.results, strict=True)
+        ),
+        graph.constants,
+        is_external=lambda _: True,
+    )
+    if graph.opset < _FIRST_OPSET_WITH_BFLOAT16 and any(BFLOAT16 in layer.dtypes for layer in graph.layers):
+        model = version_converter.convert_version(model, _FIRST_OPSET_WITH_BFLOAT16)
+    _supply_weights(model, weights, path)
+    path.write_bytes(model.SerializeToString())
+
+
+def _is_standard(layer: Layer, graph: Graph) -> bool:
+    """Whether ONNX allows the operator in exactly these dtypes."""
+    if is_plain(layer):
+        return True
+    used = layer.dtypes & FLOATS
+    if len(used) != 1 or layer.attributes.keys() & {"to", "value", "dtype", "output_datatype"}:
+        return False
+    schema = find_schema(layer, graph.opsets)
+    if schema is None or layer.kind == "ConstantOfShape" or layer.kind.startswith("Random"):
+        return False
+    allowed = {rule.type_param_str: rule.allowed_type_strs for rule in schema.type_constraints}
+    slots = ((schema.inputs, layer.reads), (schema.outputs, layer.writes))
+    return all(
+        _ONNX_NAMES[dtype] in allowed.get(formal[min(slot, len(formal) - 1)].type_str, ())
+        for formal, dtypes in slots
+        for slot, dtype in enumerate(dtypes)
+        if dtype in HALVES
+    )
+
+
+def _write_between_casts(writer: Writer, layer: Layer) -> None:
+    writer.begin(layer)
+    inputs = [
+        tensor if dtype == plain else writer.cast(tensor, plain)
+        for tensor, dtype, plain in zip(layer.inputs, layer.reads, layer.plain_reads, strict=True)
+    ]
+    if is_hybrid(layer):
+        inputs[DATA] = _quantized_rows(writer, inputs[DATA], layer)
+        column = [-1, 1] if layer.attributes["transposed"] else [1, -1]
+        scales = writer.add("Reshape", inputs[SCALES], writer.constant(column, "int64"))
+        inputs[WEIGHTS] = writer.add("Mul", inputs[WEIGHTS], scales)
+    outputs = [
+        tensor if dtype == plain else writer.tensor_names.fresh(f"{tensor}_wide")
+        for tensor, dtype, plain in zip(layer.outputs, layer.writes, layer.plain_writes, strict=True)
+    ]
+    writer.write(replace(layer, inputs=tuple(inputs), outputs=tuple(outputs), reads=layer.plain_reads))
+    for wide, tensor, dtype in zip(outputs, layer.outputs, layer.writes, strict=True):
+        if wide != tensor:
+            writer.cast(wide, dtype, tensor)
+
+
+def _quantized_rows(writer: Writer, rows: str, layer: Layer) -> str:
+    """The rows, each rounded to the steps that the hybrid kernel gives it."""
+
+    def number(value: float) -> str:
+        return writer.constant(value, FLOAT32)
+
+    if layer.attributes["asymmetric"]:
+        high, low = (
+            writer.add("Relu", writer.last_axis("ReduceMax", side))
+            for side in (rows, writer.add("Neg", rows))
+        )
+        step = writer.add("Div", writer.add("Add", high, low), number(255))
+    else:
+        step = writer.add("Div", writer.last_axis("ReduceMax", writer.add("Abs", rows)), number(127))
+    steps = writer.add("Div", rows, writer.add("Add", step, number(1e-37)))  # A zero row has a zero step.
+    if writer.opsets[""] >= 11:
+        return writer.add("Mul", writer.add("Round", steps), step)
+    return writer.add("Mul", writer.add("Floor", writer.add("Add", steps, number(0.5))), step)
+
+
+def _supply_weights(model: onnx.ModelProto, weights: dict[str, Array], path: Path) -> None:
+    tensors = [tensor for tensor in model.graph.initializer if tensor.name in weights]
+    if sum(array.nbytes for array in weights.values()) + model.ByteSize() <= _LARGEST_SINGLE_FILE:
+        for tensor in tensors:
+            tensor.CopyFrom(numpy_helper.from_array(weights[tensor.name], tensor.name))
+        return
+    data_path = path.with_name(f"{path.name}.data")
+    with data_path.open("wb") as file:
+        for tensor in tensors:
+            content = numpy_helper.from_array(weights[tensor.name]).raw_data
+            del tensor.external_data[:]
+            for key, value in (
+                ("location", data_path.name),
+                ("offset", file.tell()),
+                ("length", len(content)),
+            ):
+                tensor.external_data.add(key=key, value=str(value))
+            file.write(content)

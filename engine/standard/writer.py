@@ -1,0 +1,169 @@
+"""Writes layers as standard ONNX nodes in the model's own opset, spelling out the fused ones."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from engine import dtypes
+from engine.dtypes import Array
+from engine.graph import ATTENTION, BIAS, FULLY_CONNECTED, MASK, Layer, Names, TensorType
+from engine.standard.protos import code_of_dtype, node_from_layer, type_to_proto
+
+# Smaller constants stay inside the model, where shape inference can read them.
+_LARGEST_INLINE = 1024
+_LATEST_RUNTIME_IR = 11
+
+
+class Writer:
+    def __init__(self, opsets: Mapping[str, int], tensor_names: Names) -> None:
+        self.opsets = opsets
+        self.nodes: list[onnx.NodeProto] = []
+        self.constants: dict[str, Array] = {}
+        self.owners: dict[str, str] = {}
+        """The layer that each node belongs to."""
+        self.tensor_names = tensor_names
+        self._node_names = Names()
+        self._layer = ""
+
+    def write(self, layer: Layer) -> None:
+        """The layer's floating inputs must share one dtype, and its weights must not be int8."""
+        self.begin(layer)
+        spell_out, standard_since = _SPELLINGS.get(layer.kind, (None, 0))
+        if layer.is_converter:
+            self.cast(layer.inputs[0], layer.writes[0], layer.outputs[0])
+        elif spell_out and self.opsets[""] < standard_since and len(layer.outputs) == 1:
+            spell_out(self, layer)
+            self.nodes[-1].output[0] = layer.outputs[0]
+        else:
+            self._append(node_from_layer(layer))
+
+    def begin(self, layer: Layer) -> None:
+        self._layer = layer.name
+
+    def add(self, op: str, *inputs: str, output: str = "", **attributes: Any) -> str:
+        output = output or self.tensor_names.fresh(f"{self._layer}/{op}")
+        self._append(helper.make_node(op, inputs, [output], **attributes))
+        return output
+
+    def cast(self, tensor: str, dtype: str, output: str = "") -> str:
+        return self.add("Cast", tensor, output=output, to=code_of_dtype(dtype))
+
+    def constant(self, value: Any, dtype: str) -> str:
+        name = self.tensor_names.fresh(f"{self._layer}/constant")
+        self.constants[name] = dtypes.convert(np.asarray(value), dtype)
+        return name
+
+    def last_axis(self, op: str, tensor: str) -> str:
+        """A reduction over the last axis, which stays."""
+        if self.opsets[""] < 18:
+            return self.add(op, tensor, axes=[-1])
+        return self.add(op, tensor, self.constant([-1], "int64"))
+
+    def model(
+        self,
+        inputs: Mapping[str, TensorType],
+        outputs: Mapping[str, TensorType | None],
+        constants: Mapping[str, Array],
+        is_external: Callable[[Array], bool],
+    ) -> tuple[onnx.ModelProto, dict[str, Array]]:
+        """The model, and the constants that it only declares, as external data still to be supplied."""
+        imports = [helper.make_opsetid(domain, version) for domain, version in self.opsets.items()]
+        needed = helper.find_min_ir_version_for(imports, ignore_unknown=True)
+        model = onnx.ModelProto(
+            producer_name="narrowcast", opset_import=imports, ir_version=max(needed, _LATEST_RUNTIME_IR)
+        )
+        model.graph.name = "network"
+        model.graph.node.extend(self.nodes)
+        model.graph.input.extend(_value_infos(inputs.items()))
+        model.graph.output.extend(_value_infos(outputs.items()))
+        external = {}
+        for name, array in {**constants, **self.constants}.items():
+            if array.size > _LARGEST_INLINE and array.dtype != object and is_external(array):
+                external[name] = array
+                code = code_of_dtype(dtypes.dtype_name(array.dtype))
+                tensor = model.graph.initializer.add(name=name, data_type=code, dims=array.shape)
+                tensor.data_location = onnx.TensorProto.EXTERNAL
+                tensor.external_data.add(key="location", value="supplied")
+            else:
+                model.graph.initializer.append(numpy_helper.from_array(array, name))
+        return model, external
+
+    def _append(self, node: onnx.NodeProto) -> None:
+        node.name = self._node_names.fresh(self._layer)
+        self.owners[node.name] = self._layer
+        self.nodes.append(node)
+
+
+def _value_infos(types: Iterable[tuple[str, TensorType | None]]) -> Iterable[onnx.ValueInfoProto]:
+    return (
+        onnx.ValueInfoProto(name=name, type=type_to_proto(kind) if kind else None) for name, kind in types
+    )
+
+
+def _fully_connected(writer: Writer, layer: Layer) -> None:
+    data, weights = layer.inputs[:2]
+    result = writer.add(
+        "MatMul", data, writer.add("Transpose", weights) if layer.attributes["transposed"] else weights
+    )
+    result = _scaled(writer, result, layer.attributes["alpha"], layer.reads[0])
+    if layer.input(BIAS):
+        writer.add("Add", result, layer.inputs[BIAS])
+
+
+def _attention(writer: Writer, layer: Layer) -> None:
+    def permuted(tensor: str, role: str) -> str:
+        order: Sequence[int] = layer.attributes[f"{role}_order"]
+        return tensor if list(order) == sorted(order) else writer.add("Transpose", tensor, perm=order)
+
+    query, key, value = map(permuted, layer.inputs, ("query", "key", "value"))
+    scores = _scaled(writer, writer.add("MatMul", query, key), layer.attributes["scale"], layer.reads[0])
+    if layer.input(MASK):
+        scores = writer.add("Add", scores, layer.inputs[MASK])
+    weights = writer.add("Softmax", scores, axis=len(layer.attributes["output_order"]) - 1)
+    if layer.attributes["zeroes_nan"]:
+        weights = writer.add(
+            "Where", writer.add("IsNaN", weights), writer.constant(0, layer.reads[0]), weights
+        )
+    permuted(writer.add("MatMul", weights, value), "output")
+
+
+def _layer_normalization(writer: Writer, layer: Layer) -> None:
+    if layer.attributes.get("axis", -1) != -1:  # Only ONNX Runtime's own variant has another axis this early.
+        writer.add(layer.op, *layer.inputs, **layer.attributes)
+        return
+    centred = writer.add("Sub", layer.inputs[0], writer.last_axis("ReduceMean", layer.inputs[0]))
+    variance = writer.last_axis("ReduceMean", writer.add("Pow", centred, writer.constant(2, layer.reads[0])))
+    epsilon = writer.constant(layer.attributes.get("epsilon", 1e-5), layer.reads[0])
+    deviation = writer.add("Sqrt", writer.add("Add", variance, epsilon))
+    result = writer.add("Mul", writer.add("Div", centred, deviation), layer.inputs[1])
+    if layer.input(2):
+        writer.add("Add", result, layer.inputs[2])
+
+
+def _gelu(writer: Writer, layer: Layer) -> None:
+    x, dtype = layer.inputs[0], layer.reads[0]
+    if layer.attributes.get("approximate") == "tanh":
+        cubic = _scaled(writer, writer.add("Pow", x, writer.constant(3, dtype)), 0.044715, dtype)
+        curve = writer.add(
+            "Tanh", _scaled(writer, writer.add("Add", x, cubic), math.sqrt(2 / math.pi), dtype)
+        )
+    else:
+        curve = writer.add("Erf", writer.add("Div", x, writer.constant(math.sqrt(2), dtype)))
+    _scaled(writer, writer.add("Mul", x, writer.add("Add", curve, writer.constant(1, dtype))), 0.5, dtype)
+
+
+def _scaled(writer: Writer, tensor: str, factor: float, dtype: str) -> str:
+    return tensor if factor == 1 else writer.add("Mul", tensor, writer.constant(factor, dtype))
+
+
+# Each with the opset from which it is an operator of its own. Its last node gives the result.
+_SPELLINGS: dict[str, tuple[Callable[[Writer, Layer], None] | None, float]] = {
+    FULLY_CONNECTED: (_fully_connected, math.inf),
+    ATTENTION: (_attention, math.inf),
+    "LayerNormalization": (_layer_normalization, 17),
+    "Gelu": (_gelu, 20),
+}
