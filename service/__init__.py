@@ -1,0 +1,1 @@
+"""The HTTP service around the engine. Importing this package loads nothing."""

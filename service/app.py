@@ -1,0 +1,103 @@
+"""The ASGI application."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import cache
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import RedirectResponse
+from fastapi_offline import FastAPIOffline
+from starlette.exceptions import HTTPException
+from starlette.routing import Match
+
+from service.core import Service
+from service.errors import MalformedRequest, NotFound, as_problem, quoted
+from service.logs import JsonLog
+from service.routes import infer, networks, optimize, protocol_infer, protocol_models, status
+from service.web.access import STATIC_PREFIX
+from service.web.exchange import SCOPE_KEY
+from service.web.gateway import Gateway
+from service.web.openapi import build_schema
+from service.web.replies import problem_reply
+
+# Of the interface, not of the package, so that a release which changes no route leaves the schema alone.
+API_VERSION = "1"
+_DESCRIPTION = (
+    "Upload a model, lower it to fp16, bf16 or int8 weights, serve it, and see which backend ran each "
+    'layer in which dtype. Every error is `{"error": "...", "code": "..."}`.'
+)
+_INFERENCE_ROUTES = (
+    ("/infer", infer.infer),
+    (protocol_infer.LATEST_PATH, protocol_infer.v2_infer),
+    (protocol_infer.VERSION_PATH, protocol_infer.v2_infer_version),
+)
+
+
+def create_api() -> FastAPI:
+    """The routes and their schema, with nothing behind them."""
+    app = FastAPIOffline(
+        title="Narrowcast",
+        version=API_VERSION,
+        description=_DESCRIPTION,
+        redoc_url=None,
+        static_url=f"{STATIC_PREFIX}docs",
+        swagger_ui_parameters={
+            "validatorUrl": None
+        },  # Or the page sends the schema's address to a validator.
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+        redirect_slashes=False,
+        generate_unique_id_function=lambda route: route.name,
+        exception_handlers={HTTPException: _routing_error, RequestValidationError: _parameter_error},
+        lifespan=_lifespan,
+    )
+    for module in (optimize, infer, networks, status, protocol_infer, protocol_models):
+        app.include_router(module.router)
+    app.get("/", include_in_schema=False)(_front_page)
+    app.openapi = cache(lambda: build_schema(app))  # type: ignore[method-assign]
+    return app
+
+
+def create_app(service: Service, request_log: JsonLog | None = None) -> FastAPI:
+    app = create_api()
+    app.state.service = service
+    app.add_middleware(Gateway, service=service, inference_routes=_INFERENCE_ROUTES, request_log=request_log)
+    return app
+
+
+@asynccontextmanager
+async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
+    await app.state.service.start()
+    try:
+        yield
+    finally:
+        await app.state.service.close()
+
+
+async def _front_page() -> Response:
+    return RedirectResponse("docs")
+
+
+async def _routing_error(request: Request, error: HTTPException) -> Response:
+    path = quoted(request.scope["path"])
+    if error.status_code == 405:
+        allowed = ", ".join(_methods_of(request))
+        fault: Exception = MalformedRequest(f"{path} does not take {request.method}. Use {allowed}.")
+        return problem_reply(request.scope[SCOPE_KEY], as_problem(fault), 405, {"allow": allowed})
+    raise NotFound(f"there is no route {path}. /docs lists them.")
+
+
+def _methods_of(request: Request) -> list[str]:
+    """Starlette names only those of the first route that has the path."""
+    matches = (
+        method
+        for method in ("DELETE", "GET", "POST")
+        for route in request.app.routes
+        if route.matches({**request.scope, "method": method})[0] == Match.FULL
+    )
+    return list(dict.fromkeys(matches)) or ["GET"]
+
+
+async def _parameter_error(request: Request, error: RequestValidationError) -> Response:
+    faults = (f'the parameter "{fault["loc"][-1]}" is wrong: {fault["msg"]}.' for fault in error.errors())
+    raise MalformedRequest(" ".join(faults))

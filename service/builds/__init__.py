@@ -1,0 +1,1 @@
+"""Turning uploads into cached networks, in child processes."""

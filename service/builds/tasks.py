@@ -1,0 +1,46 @@
+"""What the server and its child processes say to each other: one JSON object a line."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from engine.description import RaisedLayer
+from service.errors import Problem
+from service.storage.records import Manifest
+
+BUILT_FOLDER = "built"
+EXPORT_FOLDER = "export"
+
+
+class Build(BaseModel):
+    """Optimize the upload in the task's folder, and save it to BUILT_FOLDER there."""
+
+    files: Manifest
+    options: dict[str, Any]
+    raised: list[RaisedLayer]
+    max_nodes: int
+    max_subgraph_depth: int
+
+
+class Export(BaseModel):
+    """Write a cached network to EXPORT_FOLDER, as the one file model.onnx or model.zip."""
+
+    cache_entry: Path
+
+
+class Task(BaseModel):
+    folder: Path
+    threads: int
+    timeout_seconds: float
+    work: Build | Export
+
+
+class Report(BaseModel):
+    """A task reports its stages, then that it has finished; the last word is how its process ended."""
+
+    stage: str | None = None
+    progress: float = 0
+    finished: bool = False
+    problem: Problem | None = None
+    exit_status: int | None = None

@@ -1,0 +1,22 @@
+"""The `narrowcast` command. A command imports what it needs when it runs, so --help loads no runtime."""
+
+import typer
+
+from service.cli.serve import serve
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+@app.callback()
+def narrowcast() -> None:
+    """Lower a model to fp16, bf16 or int8 weights, serve it, and see what ran where."""
+
+
+# Its flags are made from the settings, which are not imported until they are needed.
+app.command(
+    add_help_option=False, context_settings={"allow_extra_args": True, "ignore_unknown_options": True}
+)(serve)
+
+
+def main() -> None:
+    app(prog_name="narrowcast")

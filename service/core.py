@@ -1,0 +1,141 @@
+"""The service without its HTTP: its parts, wired together, and the chores that run beside requests."""
+
+import asyncio
+import logging
+import time
+from functools import cache
+from pathlib import Path
+
+import engine
+from service.admission import Admission
+from service.builds.builder import Builder
+from service.builds.jobs import Jobs
+from service.builds.processes import ChildProcesses
+from service.errors import as_problem
+from service.metrics import Metrics
+from service.networks import Networks
+from service.registry import Registry
+from service.serving.inference import Inference
+from service.serving.pool import NetworkPool
+from service.settings import Settings
+from service.storage.cache import Cache
+from service.storage.objects import FolderObjects
+from service.storage.store import Store
+from service.storage.workspace import Workspace
+from service.traffic import RecentTraffic
+
+log = logging.getLogger(__name__)
+
+_SWEEP_EVERY_SECONDS = 3600
+_LONGEST_PRELOAD_PAUSE_SECONDS = 30
+
+
+class Service:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.threads = settings.threads or engine.default_threads()
+        self.started = time.monotonic()
+        self.metrics = Metrics()
+        self.traffic = RecentTraffic()
+        self.workspace = Workspace(settings.data_dir / "tmp")
+        self.admission = Admission(settings, self.workspace)
+        self.store = Store(FolderObjects(Path(settings.store or settings.data_dir / "store")))
+        self.registry = Registry(self.store)
+        self.cache = Cache(settings.data_dir / "cache", settings.cache_bytes, self.metrics)
+        self.processes = ChildProcesses(settings, self.threads)
+        self.builder = Builder(
+            settings,
+            self.store,
+            self.registry,
+            self.cache,
+            self.workspace,
+            self.processes,
+            self.metrics,
+            loaded_ids=lambda: self.pool.loaded(),
+        )
+        self.pool: NetworkPool = NetworkPool(settings, self.threads, self.builder, self.cache, self.metrics)
+        self.inference = Inference(settings, self.pool, self.metrics)
+        self.networks = Networks(
+            self.store, self.registry, self.cache, self.builder, self.processes, self.pool
+        )
+        self.jobs = Jobs(self.store)
+        self.store_problem: str | None = None
+        self.preloading = dict.fromkeys(settings.preload, "it is loading")
+        self._drain_until: float | None = None
+        self._list_backends = cache(engine.list_backends)
+        self._chores: list[asyncio.Task[None]] = []
+
+    @property
+    def draining(self) -> bool:
+        return self._drain_until is not None
+
+    @property
+    def ready(self) -> bool:
+        return not (self.preloading or self.draining)
+
+    async def backends(self) -> list[engine.BackendInfo]:
+        return await asyncio.to_thread(self._list_backends)
+
+    async def start(self) -> None:
+        await asyncio.to_thread(self.workspace.sweep)
+        await self._poll_store()
+        await asyncio.to_thread(self.cache.trim)
+        chores = [self._keep_polling(), self._keep_sweeping(), *map(self._preload, self.preloading)]
+        self._chores = [asyncio.create_task(chore) for chore in chores]
+
+    def begin_draining(self) -> None:
+        allowed = self.settings.shutdown_delay_seconds + self.settings.drain_timeout_seconds
+        self._drain_until = self._drain_until or time.monotonic() + allowed
+
+    async def close(self) -> None:
+        for chore in self._chores:
+            chore.cancel()
+        await asyncio.gather(*self._chores, return_exceptions=True)
+        await self.jobs.close(grace_seconds=max((self._drain_until or 0) - time.monotonic(), 0))
+        await self.builder.close()
+        await self.processes.stop_idle(for_seconds=0)
+        await self.pool.close()
+        self.workspace.close()
+
+    async def _poll_store(self) -> None:
+        before = self.registry.network_ids() | self.pool.known_ids()
+        try:
+            await asyncio.to_thread(self.registry.refresh)
+        except Exception as error:
+            if self.store_problem is None:
+                log.warning("the store does not answer; loaded networks keep serving", exc_info=error)
+            self.store_problem = as_problem(error).error
+            return
+        self.store_problem = None
+        for deleted_id in before - self.registry.network_ids():
+            await self.networks.forget(deleted_id)
+
+    async def _keep_polling(self) -> None:
+        while True:
+            await asyncio.sleep(self.settings.store_poll_seconds)
+            await self._poll_store()
+            self.pool.trim()
+            await self.processes.stop_idle()
+
+    async def _keep_sweeping(self) -> None:
+        while True:
+            try:
+                await asyncio.to_thread(self.store.sweep)
+                await asyncio.to_thread(self.workspace.sweep)
+            except Exception as error:
+                log.warning("the sweep failed: %s", as_problem(error).error)
+            await asyncio.sleep(_SWEEP_EVERY_SECONDS)
+
+    async def _preload(self, ref: str) -> None:
+        pause = self.settings.store_poll_seconds
+        while True:
+            try:
+                await self.pool.load((await self.networks.resolve(ref)).record)
+            except Exception as error:
+                self.preloading[ref] = as_problem(error).error
+                log.warning("cannot preload %s yet: %s", ref, self.preloading[ref])
+                await asyncio.sleep(pause)
+                pause = min(pause * 1.5, _LONGEST_PRELOAD_PAUSE_SECONDS)
+            else:
+                del self.preloading[ref]
+                return

@@ -1,0 +1,163 @@
+"""What can be done with networks other than running them: create, describe, list, export and delete."""
+
+import asyncio
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import engine
+from service.builds.builder import Builder, Built
+from service.builds.processes import ChildProcesses, Progress
+from service.builds.tasks import EXPORT_FOLDER, Export
+from service.builds.uploads import Upload
+from service.errors import NotFound, Reported, StoreUnavailable
+from service.refs import is_network_id
+from service.registry import Registry, Target
+from service.schemas import Network, NetworkEntry, NetworkPage
+from service.serving.pool import NetworkPool
+from service.storage.cache import Cache
+from service.storage.records import Record, network_id, source_id
+from service.storage.store import Store
+
+
+@dataclass
+class Networks:
+    store: Store
+    registry: Registry
+    cache: Cache
+    builder: Builder
+    processes: ChildProcesses
+    pool: NetworkPool
+
+    async def resolve(self, ref: str) -> Target:
+        """The result is still current when this returns, so the caller can accept a request for it."""
+        try:
+            return self.registry.resolve(ref)
+        except (NotFound, StoreUnavailable):
+            # Another server may have just stored it.
+            await asyncio.to_thread(self.registry.find, ref)
+            return self.registry.resolve(ref)
+
+    async def optimize(self, upload: Upload, progress: Progress | None = None) -> Network:
+        wanted = network_id(upload.files, upload.options.changed())
+        built = await self.builder.ensure(wanted, upload, progress)
+        try:
+            return await self._publish(wanted, upload.name, built)
+        except NotFound:
+            # A delete came between. The upload is still here, so it creates the network again.
+            return await self._publish(
+                wanted, upload.name, await self.builder.ensure(wanted, upload, progress)
+            )
+
+    async def describe(self, ref: str) -> Network:
+        target = await self.resolve(ref)
+        return self._document(target, await self.built(target.record))
+
+    async def built(self, record: Record) -> Built:
+        if slot := self.pool.loaded().get(record.network_id):
+            assert slot.scheduler is not None
+            return Built(slot.scheduler.network.description, cached=True)
+        return await self.builder.ensure(record.network_id, record)
+
+    async def page(self, limit: int, cursor: str | None) -> NetworkPage:
+        records = sorted(self.registry.records(), key=_position, reverse=True)
+        rest = [record for record in records if not cursor or _position(record) < cursor]
+        shown, refs = rest[:limit], self.registry.refs()
+        descriptions = await asyncio.to_thread(
+            lambda: [self.cache.peek(record.network_id) for record in shown]
+        )
+        entries = [
+            NetworkEntry(
+                **self._head(record, refs),
+                summary=description.summary if description else None,
+                accuracy=description.accuracy if description else None,
+            )
+            for record, description in zip(shown, descriptions, strict=True)
+        ]
+        following = _position(shown[-1]) if len(rest) > limit else None
+        return NetworkPage(networks=entries, next=following, unreadable=self.registry.unreadable())
+
+    async def export(self, ref: str, folder: Path) -> Path:
+        """Writes model.onnx under `folder`; or model.zip, if the model needs external data."""
+        record = (await self.resolve(ref)).record
+        work = Export(cache_entry=self.cache.folder(record.network_id))
+        await self.builder.ensure(record.network_id, record)
+        try:
+            await self.processes.run(folder, work)
+        except Reported as error:
+            if error.code != engine.DamagedNetwork.code:
+                raise
+            await asyncio.to_thread(self.cache.discard_damaged, record.network_id)
+            await self.builder.ensure(record.network_id, record)
+            await self.processes.run(folder, work)
+        return next((folder / EXPORT_FOLDER).iterdir())
+
+    async def delete(self, ref: str) -> None:
+        if not is_network_id(ref):
+            await asyncio.to_thread(self.registry.retire, ref)
+            return
+        record = await asyncio.to_thread(self.registry.delete, ref)
+        await self.forget(ref)
+        if record is not None:
+            await asyncio.to_thread(self.store.delete_upload, record.upload)
+
+    async def forget(self, deleted_id: str) -> None:
+        """Frees this server's memory and cache of a network whose record is gone."""
+        await self.pool.forget(deleted_id)
+        await self.builder.settle(deleted_id)
+        if deleted_id not in self.registry.network_ids():
+            await asyncio.to_thread(self.cache.discard, deleted_id)
+
+    async def _publish(self, built_id: str, name: str | None, built: Built) -> Network:
+        target = self.registry.resolve(built_id)
+        if name is not None:
+            if self._is_serving(name) and self.pool.has_room_for(
+                built.description.summary.weight_bytes_after
+            ):
+                await self.pool.load(target.record)  # Load fully, then swap: live traffic never waits.
+            target = await asyncio.to_thread(self.registry.publish, name, built_id)
+        return self._document(target, built)
+
+    def _is_serving(self, name: str) -> bool:
+        try:
+            return self.registry.resolve(name).record.network_id in self.pool.loaded()
+        except (NotFound, StoreUnavailable):
+            return False
+
+    def _document(self, target: Target, built: Built) -> Network:
+        description = built.description
+        return Network(
+            **self._head(target.record, self.registry.refs()),
+            name=target.name,
+            version=target.version,
+            cached=built.cached,
+            layers=description.layers,
+            summary=description.summary,
+            accuracy=description.accuracy,
+            batching=description.batching,
+            warnings=description.warnings,
+        )
+
+    def _head(self, record: Record, refs: dict[str, list[str]]) -> dict[str, Any]:
+        return {
+            "network_id": record.network_id,
+            "refs": refs.get(record.network_id, []),
+            "source_id": source_id(record.files),
+            "created": record.created,
+            "stored_bytes": record.files.size,
+            "loaded": record.network_id in self.pool.loaded(),
+            "options": _shown(record.options),
+            "inputs": record.inputs,
+            "outputs": record.outputs,
+        }
+
+
+def _shown(options: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return engine.Options(**options).shown()
+    except engine.InvalidOptions:  # A newer release's option must not fail the whole list.
+        return options
+
+
+def _position(record: Record) -> str:
+    return f"{int(record.created.timestamp()):012}{record.network_id}"

@@ -1,0 +1,235 @@
+"""Which networks exist and what their names point to: the store's truth, mirrored in memory.
+
+Reading the mirror never blocks. The methods that go to the store block, so call them in a thread. No step
+relies on this being the store's only server.
+"""
+
+import threading
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from engine.errors import did_you_mean
+from service.errors import InUse, NotFound, quoted
+from service.refs import is_network_id, parse_name_ref
+from service.storage.records import NewerDocument, Record, UnreadableDocument
+from service.storage.store import Store, VersionEntry
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    """What a reference resolved to."""
+
+    record: Record
+    name: str | None = None
+    version: int | None = None
+
+
+@dataclass(frozen=True)
+class _Unreadable:
+    why: str
+    newer: bool
+
+
+@dataclass(frozen=True)
+class _History:
+    """The versions of one name. Versions and tombstones are only ever added."""
+
+    live: dict[int, str | _Unreadable]
+    retired: frozenset[int]
+
+    @property
+    def next_number(self) -> int:
+        return max([0, *self.live, *self.retired]) + 1
+
+
+_NO_HISTORY = _History({}, frozenset())
+
+
+class Registry:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._lock = threading.RLock()
+        # Both are replaced, never changed, so that the event loop reads them without the lock.
+        self._records: dict[str, Record | _Unreadable] = {}
+        self._names: dict[str, _History] = {}
+
+    def resolve(self, ref: str) -> Target:
+        if is_network_id(ref):
+            return Target(self._record(ref))
+        wanted = parse_name_ref(ref)
+        live = self._names.get(wanted.name, _NO_HISTORY).live
+        if not live:
+            raise NotFound(f"there is no network {quoted(ref)}.{did_you_mean(wanted.name, self.names())}")
+        number = max(live) if wanted.version is None else wanted.version
+        if (network_id := live.get(number)) is None:
+            versions = ", ".join(map(str, sorted(live)[-20:]))
+            raise NotFound(f'"{wanted.name}" has no version {number}. It has {versions}.')
+        if isinstance(network_id, _Unreadable):
+            raise UnreadableDocument(network_id.why)
+        return Target(self._record(network_id), wanted.name, number)
+
+    def network_ids(self) -> set[str]:
+        return set(self._records)
+
+    def records(self) -> list[Record]:
+        return [record for record in self._records.values() if isinstance(record, Record)]
+
+    def unreadable(self) -> dict[str, str]:
+        return {key: entry.why for key, entry in self._records.items() if isinstance(entry, _Unreadable)}
+
+    def names(self) -> list[str]:
+        return sorted(name for name, history in self._names.items() if history.live)
+
+    def versions(self, name: str) -> list[int]:
+        return sorted(self._names.get(name, _NO_HISTORY).live)
+
+    def refs(self) -> dict[str, list[str]]:
+        """For each network id, the versions that point to it."""
+        refs = defaultdict(list)
+        for name, history in sorted(self._names.items()):
+            for number, network_id in sorted(history.live.items()):
+                if isinstance(network_id, str):
+                    refs[network_id].append(f"{name}:{number}")
+        return dict(refs)
+
+    def refresh(self) -> None:
+        with self._lock:
+            # Names first: a version is written after its record, so every record they need is listed.
+            entries = list(self._store.version_entries())
+            records = {}
+            for network_id in self._store.network_ids():
+                known = self._records.get(network_id)
+                if entry := known if isinstance(known, Record) else self._read(network_id):
+                    records[network_id] = entry
+            self._records = records
+            self._merge(entries)
+
+    def find(self, ref: str) -> Target:
+        """`resolve`, after asking the store about this one reference."""
+        with self._lock:
+            if is_network_id(ref):
+                self.reload(ref)
+            else:
+                self._merge(self._store.version_entries(parse_name_ref(ref).name))
+            return self.resolve(ref)
+
+    def reload(self, network_id: str) -> Record | None:
+        with self._lock:
+            return self._record(network_id) if self._reread(network_id) else None
+
+    def add(self, record: Record) -> None:
+        """Creates the network, unless another server just did: then its copy of the upload is kept."""
+        with self._lock:
+            if not self._store.create_record(record):
+                stored = self._store.read_record(record.network_id)
+                if stored is not None and stored.upload != record.upload:
+                    self._store.delete_upload(record.upload)
+            self._reread(record.network_id)
+
+    def publish(self, name: str, network_id: str) -> Target:
+        """Makes the network the name's next version, unless it is the latest already."""
+        with self._lock:
+            self.find(network_id)
+            while True:
+                history = self._history(name)
+                if history.live and history.live[max(history.live)] == network_id:
+                    return Target(self._record(network_id), name, max(history.live))
+                number = history.next_number
+                if self._store.create_version(name, number, network_id):
+                    break
+            # This looks for the record after writing, and `delete` for versions after removing, so at
+            # least one of two racing servers sees the other.
+            if not self._reread(network_id):
+                self._store.retire_version(name, number)
+            self._history(name)
+            return Target(self._record(network_id), name, number)
+
+    def retire(self, ref: str) -> None:
+        """Retires `name:version`, or every version of `name`."""
+        with self._lock:
+            wanted = parse_name_ref(ref)
+            live = self._history(wanted.name).live
+            if not live or wanted.version not in (None, *live):
+                self.resolve(ref)  # Raises NotFound, with what there is instead.
+            try:
+                # Oldest first, so that a crash half way never rolls the name back.
+                for number in sorted(live) if wanted.version is None else [wanted.version]:
+                    self._store.retire_version(wanted.name, number)
+            finally:
+                self._history(wanted.name)
+
+    def delete(self, network_id: str) -> Record | None:
+        """Removes the record, and returns it if it was readable. Its upload is the caller's to delete."""
+        with self._lock:
+            try:
+                record = self.find(network_id).record
+            except NewerDocument:
+                raise
+            except UnreadableDocument:
+                record = None
+            self._refuse_if_named(network_id)
+            self._store.delete_record(network_id)
+            try:
+                self._refuse_if_named(network_id)
+            except InUse:
+                if record is not None:
+                    self._store.create_record(record)
+                raise
+            self._reread(network_id)
+            return record
+
+    def _record(self, network_id: str) -> Record:
+        entry = self._records.get(network_id)
+        if entry is None:
+            raise NotFound(f'there is no network "{network_id}". GET /networks lists those that exist.')
+        if isinstance(entry, _Unreadable):
+            raise (NewerDocument if entry.newer else UnreadableDocument)(entry.why)
+        return entry
+
+    def _read(self, network_id: str) -> Record | _Unreadable | None:
+        try:
+            return self._store.read_record(network_id)
+        except UnreadableDocument as error:
+            return _Unreadable(str(error), isinstance(error, NewerDocument))
+
+    def _reread(self, network_id: str) -> bool:
+        entry = self._read(network_id)
+        if entry is not None:
+            self._records = self._records | {network_id: entry}
+        elif network_id in self._records:
+            self._records = {key: kept for key, kept in self._records.items() if key != network_id}
+        return entry is not None
+
+    def _history(self, name: str) -> _History:
+        self._merge(self._store.version_entries(name))
+        return self._names.get(name, _NO_HISTORY)
+
+    def _merge(self, entries: Iterable[VersionEntry]) -> None:
+        by_name = defaultdict(list)
+        for entry in entries:
+            by_name[entry.name].append(entry)
+        self._names = self._names | {name: self._merged(name, found) for name, found in by_name.items()}
+
+    def _merged(self, name: str, entries: list[VersionEntry]) -> _History:
+        known = self._names.get(name, _NO_HISTORY)
+        retired = known.retired | {entry.number for entry in entries if entry.is_tombstone}
+        live = {}
+        for number in {entry.number for entry in entries} - retired:
+            pointer = known.live.get(number)
+            live[number] = pointer if isinstance(pointer, str) else self._read_pointer(name, number)
+        return _History(live, retired)
+
+    def _read_pointer(self, name: str, number: int) -> str | _Unreadable:
+        try:
+            network_id = self._store.read_version(name, number).network_id
+        except UnreadableDocument as error:
+            return _Unreadable(str(error), isinstance(error, NewerDocument))
+        if network_id not in self._records:
+            self._reread(network_id)
+        return network_id
+
+    def _refuse_if_named(self, network_id: str) -> None:
+        self._merge(self._store.version_entries())
+        if refs := self.refs().get(network_id):
+            raise InUse(f"network {network_id} is published as {', '.join(refs[:20])}. Delete those first.")

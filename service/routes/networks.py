@@ -1,0 +1,94 @@
+import asyncio
+from typing import Annotated, BinaryIO
+
+from fastapi import APIRouter, Path, Query, Response
+from fastapi.responses import StreamingResponse
+from starlette.types import Receive, Scope, Send
+
+from service.routes import examples
+from service.schemas import Network, NetworkPage
+from service.settings import MIB
+from service.web.exchange import CurrentService
+from service.web.openapi import with_example
+from service.web.replies import errors
+
+router = APIRouter(tags=["Networks"])
+
+Ref = Annotated[
+    str, Path(description="An id, a name (its latest version) or `name:version`.", examples=["iris"])
+]
+_BUILD_ERRORS = errors(404, 413, 422, 507)
+_DOT = "text/vnd.graphviz"
+_MODEL_TYPES = {".onnx": "application/octet-stream", ".zip": "application/zip"}
+
+
+@router.get("/networks", responses=errors(400))
+async def list_networks(
+    service: CurrentService,
+    limit: Annotated[int, Query(ge=1, le=1000)] = 100,
+    cursor: Annotated[str, Query(pattern="^([0-9a-f]{36})?$", description="A page's `next`.")] = "",
+) -> NetworkPage:
+    """The stored networks, without their layers."""
+    return await service.networks.page(limit, cursor)
+
+
+@router.get(
+    "/networks/{ref}",
+    responses={200: with_example("The network.", Network, examples.NETWORK), **_BUILD_ERRORS},
+)
+async def get_network(service: CurrentService, ref: Ref) -> Network:
+    """One network with its layers. If this server's cache lacks it, it is built again first."""
+    return await service.networks.describe(ref)
+
+
+@router.delete("/networks/{ref}", status_code=204, responses=errors(404, 409, 507))
+async def delete_network(service: CurrentService, ref: Ref) -> None:
+    """Retire `name:version` or all of `name`; or remove an id to which no version points."""
+    await service.networks.delete(ref)
+
+
+@router.get(
+    "/networks/{ref}/graph.dot",
+    response_class=Response,
+    responses={200: {"content": {_DOT: {"schema": {"type": "string"}}}}, **_BUILD_ERRORS},
+)
+async def get_graph(service: CurrentService, ref: Ref) -> Response:
+    """The optimized graph, for Graphviz."""
+    network = await service.pool.load((await service.networks.resolve(ref)).record)
+    return Response(await asyncio.to_thread(network.to_dot), media_type=_DOT)
+
+
+@router.get(
+    "/networks/{ref}/model.onnx",
+    response_class=Response,
+    responses={
+        200: {
+            "content": {
+                kind: {"schema": {"type": "string", "format": "binary"}} for kind in _MODEL_TYPES.values()
+            }
+        },
+        **_BUILD_ERRORS,
+    },
+)
+async def get_model(service: CurrentService, ref: Ref) -> Response:
+    """The optimized graph as standard ONNX; over 2 GB, a zip of it and its external data."""
+    folder = service.admission.open_folder()
+    try:
+        path = await service.networks.export(ref, folder)
+        size, file = path.stat().st_size, path.open("rb")
+    finally:
+        await service.admission.close_folder(folder)  # The open file outlives its name.
+    headers = {"content-length": str(size), "content-disposition": f'attachment; filename="{path.name}"'}
+    return _FileReply(file, headers, _MODEL_TYPES[path.suffix])
+
+
+class _FileReply(StreamingResponse):
+    """Closes its file however the download ends."""
+
+    def __init__(self, file: BinaryIO, headers: dict[str, str], media_type: str) -> None:
+        super().__init__(iter(lambda: file.read(MIB), b""), headers=headers, media_type=media_type)
+        self._file = file
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._file:
+            await super().__call__(scope, receive, send)

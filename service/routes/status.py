@@ -1,0 +1,61 @@
+from fastapi import APIRouter, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+
+from service.errors import Problem
+from service.health import health
+from service.schemas import BackendList, Health, Liveness, Readiness
+from service.web.exchange import CurrentExchange, CurrentService
+from service.web.replies import document_reply, errors, problem_reply
+
+router = APIRouter(tags=["Status"])
+
+
+class NotReady(Problem, Readiness):
+    """An error, which also reads as a readiness document."""
+
+
+@router.get("/backends", responses=errors())
+async def list_backends(service: CurrentService) -> BackendList:
+    """Each backend, and why it is unavailable if it is."""
+    return BackendList(backends=await service.backends())
+
+
+@router.get("/health", responses=errors())
+async def get_health(service: CurrentService) -> Health:
+    """Status, traffic, queues, builds, cache and memory, for people and dashboards."""
+    return await health(service)
+
+
+@router.get("/health/live")
+@router.get("/v2/health/live", operation_id="v2_live")
+async def live() -> Liveness:
+    """200 while the process answers."""
+    return Liveness(live=True)
+
+
+_NOT_READY = {"model": NotReady, "description": "Preloading or shutting down."}
+
+
+@router.get("/health/ready", response_model=Readiness, responses={503: _NOT_READY})
+@router.get(
+    "/v2/health/ready", response_model=Readiness, responses={503: _NOT_READY}, operation_id="v2_ready"
+)
+async def ready(exchange: CurrentExchange) -> Response:
+    """200 once every preloaded network is loaded, until the server begins to shut down."""
+    if exchange.service.ready:
+        return document_reply(Readiness(ready=True))
+    why = "shutting down" if exchange.service.draining else "loading its networks; GET /health says which"
+    return problem_reply(exchange, NotReady(ready=False, error=f"the server is {why}.", code="overloaded"))
+
+
+@router.get(
+    "/metrics",
+    response_class=Response,
+    responses={200: {"content": {"text/plain": {"schema": {"type": "string"}}}}, **errors()},
+)
+async def get_metrics(service: CurrentService) -> Response:
+    """Prometheus metrics."""
+    status = await health(service)
+    schedulers = [slot.scheduler for slot in service.pool.loaded().values() if slot.scheduler]
+    layers = [layer for scheduler in schedulers for layer in scheduler.network.layers]
+    return Response(service.metrics.render(status, layers), media_type=CONTENT_TYPE_PLAIN_0_0_4)

@@ -1,0 +1,238 @@
+"""The documents of the HTTP interface, shared by the routes, the OpenAPI schema and the client."""
+
+from datetime import datetime
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, SkipValidation
+
+from engine.description import Accuracy, BackendInfo, Batching, LayerInfo, Summary, TensorInfo
+
+
+class Schema(BaseModel):
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+
+class _NetworkHead(Schema):
+    network_id: str
+    refs: list[str]
+    """Every version that points to this network, as `name:version`."""
+    source_id: str
+    """The same for all networks that were built from one model."""
+    created: datetime
+    stored_bytes: int
+    loaded: bool
+    """Whether it is in this server's memory now."""
+    options: dict[str, Any]
+    inputs: list[TensorInfo]
+    outputs: list[TensorInfo]
+
+
+class NetworkEntry(_NetworkHead):
+    """A network in a list. What comes from a build is null while this server's cache lacks it."""
+
+    summary: Summary | None
+    accuracy: Accuracy | None
+
+
+class Network(_NetworkHead):
+    name: str | None
+    """The name that this request gave."""
+    version: int | None
+    cached: bool
+    """False if this request had the network built."""
+    layers: list[LayerInfo]
+    """In execution order, as placed on the server that answers."""
+    summary: Summary
+    accuracy: Accuracy
+    batching: Batching
+    warnings: list[str]
+
+
+class NetworkPage(Schema):
+    networks: list[NetworkEntry]
+    """Newest first."""
+    next: str | None
+    """The `cursor` of the next page; null on the last."""
+    unreadable: dict[str, str]
+    """Ids whose record is damaged or from a newer release, each with the reason."""
+
+
+class BackendList(Schema):
+    backends: list[BackendInfo]
+
+
+class Job(Schema):
+    job_id: str
+    status: Literal["running", "succeeded", "failed"]
+    stage: str
+    progress: float
+    """Of the whole job, from 0 to 1."""
+    created: datetime
+    deadline: datetime
+    """The building server keeps moving this ahead. Past it, a job with no result reads as failed."""
+    network: Network | None = None
+    error: str | None = None
+    code: str | None = None
+
+
+class Tensor(Schema):
+    """A value with its type. Exactly one of `data` and `base64` is given."""
+
+    dtype: str
+    shape: list[int]
+    data: list[Any] | dict[str, Any] = Field(default_factory=list)
+    """Flat and row-major, with null for a non-finite value. For a sequence its items; for a map its pairs."""
+    base64: str = ""
+    """The elements' bytes, little-endian and row-major."""
+
+
+Value = Tensor | list[Any] | dict[str, Any] | float | bool | str | None
+
+
+class InferRequest(Schema):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    network: str
+    """An id, a name (its latest version) or `name:version`."""
+    inputs: dict[str, SkipValidation[Value]]
+    """By input name: a nested list, a scalar or a tensor object."""
+    outputs: Annotated[list[str], Field(min_length=1)] | None = None
+    """The outputs to return; by default all."""
+    encoding: Literal["json", "base64"] = "json"
+    layers: bool = True
+    """Whether to list the layers that ran."""
+    profile: bool = False
+    """Adds `ms` to each layer."""
+    debug: bool = False
+    """Adds `min`, `max` and `non_finite` to each layer."""
+    timeout_ms: Annotated[float, Field(gt=0)] | None = None
+    """A deadline sooner than the server's own."""
+
+
+class LayerRun(Schema):
+    name: str
+    op: str
+    backend: str
+    dtype: str
+    ms: float | None = None
+    min: float | None = None
+    max: float | None = None
+    non_finite: int | None = None
+
+
+class Timing(Schema):
+    queue_ms: float
+    """The wait for the network, its loading included."""
+    compute_ms: float
+    batch_size: int
+    """How many requests shared the run."""
+
+
+class InferReply(Schema):
+    network_id: str
+    outputs: dict[str, Tensor | None]
+    layers: list[LayerRun] = Field(default_factory=list)
+    """What ran for this request. Absent if the request said `"layers": false`."""
+    timing: Timing
+    warnings: list[str]
+
+
+class Liveness(Schema):
+    live: bool
+
+
+class Readiness(Schema):
+    ready: bool
+
+
+class RequestCounts(Schema):
+    """Since the server started, on all routes."""
+
+    total: int
+    in_progress: int
+    errors: dict[str, int]
+    """By error code."""
+
+
+class Traffic(Schema):
+    """Inference requests in one span of time. Latency is that of the successful ones, from a sample."""
+
+    time: int
+    """The span's start, in seconds since 1970."""
+    requests: int
+    errors: int
+    p50_ms: float | None
+    p90_ms: float | None
+    p99_ms: float | None
+
+
+class InferenceStatus(Schema):
+    requests_per_second: float
+    """Over the last ten seconds."""
+    last_minute: Traffic
+    history: list[Traffic]
+    """Each of the last 120 whole seconds, oldest first."""
+    float32_reruns: int
+
+
+class QueueStatus(Schema):
+    waiting: int
+    limit_per_network: int
+
+
+class BuildStatus(Schema):
+    running: int
+    waiting: int
+    succeeded: int
+    failed: int
+
+
+class CacheStatus(Schema):
+    entries: int
+    used_bytes: int
+    limit_bytes: int
+    hits: int
+    misses: int
+
+
+class MemoryStatus(Schema):
+    resident_bytes: int
+    """Of the serving process."""
+    networks_bytes: int
+    limit_bytes: int
+
+
+class StoreStatus(Schema):
+    available: bool
+    networks: int
+    names: int
+    stored_bytes: int
+
+
+class LoadedNetwork(Schema):
+    network_id: str
+    refs: list[str]
+    memory_bytes: int
+    waiting: int
+    requests: int
+    errors: int
+    mean_compute_ms: float | None
+
+
+class Health(Schema):
+    status: Literal["ok", "starting", "degraded", "draining"]
+    ready: bool
+    problems: list[str]
+    """Why the status is not `ok`."""
+    version: str
+    uptime_seconds: float
+    threads: int
+    backends: list[BackendInfo]
+    requests: RequestCounts
+    inference: InferenceStatus
+    queue: QueueStatus
+    builds: BuildStatus
+    cache: CacheStatus
+    memory: MemoryStatus
+    store: StoreStatus
+    loaded: list[LoadedNetwork]

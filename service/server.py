@@ -1,0 +1,78 @@
+"""The serving process: its socket, its signals and uvicorn."""
+
+import gc
+import logging
+import math
+import signal
+import socket
+from types import FrameType
+
+import uvicorn
+
+from service.app import create_app
+from service.core import Service
+from service.logs import configure_logging
+from service.settings import Settings
+from service.web.connection import Connection
+
+log = logging.getLogger(__name__)
+
+
+class CannotStart(Exception):
+    pass
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, service: Service, url: str) -> None:
+        super().__init__(config)
+        self._service = service
+        self._url = url
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        gc.freeze()  # Or every full collection walks all the modules, in the middle of some request.
+        log.info("serving on %s", self._url)
+        print(f"Narrowcast is serving on {self._url}", flush=True)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        # Unlike uvicorn's, this lets a server that has drained exit with status 0.
+        self.force_exit = self.should_exit and sig == signal.SIGINT
+        self.should_exit = True
+        self._service.begin_draining()
+
+
+def serve(settings: Settings) -> None:
+    json_log = configure_logging(settings.log_level)
+    listener, url = _listen(settings)
+    try:
+        service = Service(settings)
+    except OSError as error:
+        raise CannotStart(f"cannot use {error.filename or settings.data_dir}: {error.strerror}.") from None
+    config = uvicorn.Config(
+        create_app(service, json_log if log.isEnabledFor(logging.INFO) else None),
+        http=Connection,
+        ws="none",
+        lifespan="on",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=settings.keep_alive_seconds,
+        timeout_lame_duck=settings.shutdown_delay_seconds,
+        timeout_graceful_shutdown=math.ceil(settings.drain_timeout_seconds),
+    )
+    _Server(config, service, url).run([listener])
+
+
+def _listen(settings: Settings) -> tuple[socket.socket, str]:
+    is_ipv6 = ":" in settings.host
+    try:
+        listener = socket.create_server(
+            (settings.host, settings.port),
+            family=socket.AF_INET6 if is_ipv6 else socket.AF_INET,
+            dualstack_ipv6=settings.host == "::",
+        )
+    except OSError as error:
+        raise CannotStart(f"cannot listen: {error.strerror}. Choose another --host or --port.") from None
+    host = f"[{settings.host}]" if is_ipv6 else settings.host
+    return listener, f"http://{host}:{listener.getsockname()[1]}"

@@ -1,0 +1,1 @@
+"""Loaded networks, and the queues in front of them."""

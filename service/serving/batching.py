@@ -1,0 +1,44 @@
+"""Merging requests along dimension 0, and taking their results apart again."""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+
+from service.serving.calls import Feed
+
+Shapes = tuple[tuple[str, tuple[int, ...]], ...]
+
+
+def shapes_of(feed: Feed) -> Shapes | None:
+    """None unless every input is a numeric tensor."""
+    shapes = []
+    for name, value in feed.items():
+        if not isinstance(value, np.ndarray) or value.dtype.kind == "O":
+            return None
+        shapes.append((name, value.shape))
+    return tuple(sorted(shapes))
+
+
+def rows_of(feed: Feed) -> int:
+    """The size of dimension 0 if all inputs agree on one, else 0."""
+    sizes = {len(value) if isinstance(value, np.ndarray) and value.ndim else 0 for value in feed.values()}
+    return sizes.pop() if len(sizes) == 1 else 0
+
+
+def row_shapes(feed: Feed) -> Shapes:
+    """Feeds that agree on this can be merged."""
+    return tuple(sorted((name, value.shape[1:]) for name, value in feed.items()))
+
+
+def merge(feeds: Sequence[Feed]) -> Feed:
+    return {name: np.concatenate([feed[name] for feed in feeds]) for name in feeds[0]}
+
+
+def split(outputs: dict[str, Any], rows: Sequence[int]) -> list[dict[str, Any]] | None:
+    """None if an output does not have one row for each row that went in."""
+    if rows_of(outputs) != sum(rows):
+        return None
+    bounds = pairwise(accumulate(rows, initial=0))
+    return [{name: value[start:end] for name, value in outputs.items()} for start, end in bounds]

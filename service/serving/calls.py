@@ -1,0 +1,81 @@
+"""One inference, whichever protocol asked for it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import orjson
+
+import engine
+
+Feed = dict[str, Any]
+
+
+@dataclass(slots=True)
+class Call:
+    decode: Callable[[Sequence[engine.TensorInfo]], Feed]
+    """Makes the feed, given the network's inputs."""
+    bulky: bool = False
+    """Whether decoding takes too long for the event loop."""
+    outputs: tuple[str, ...] | None = None
+    profile: bool = False
+    debug: bool = False
+    timeout_seconds: float | None = None
+
+
+@dataclass
+class Layers:
+    """The layers that ran. All plain runs of a network share one, so it is serialised once."""
+
+    infos: list[engine.LayerInfo]
+
+    def brief(self) -> list[dict[str, Any]]:
+        return [
+            {"name": layer.name, "op": layer.op, "backend": layer.backend, "dtype": layer.dtype}
+            for layer in self.infos
+        ]
+
+    @cached_property
+    def brief_json(self) -> orjson.Fragment:
+        return orjson.Fragment(orjson.dumps(self.brief()))
+
+
+@dataclass(slots=True)
+class Outcome:
+    outputs: dict[str, Any]
+    output_bytes: int
+    layers: Layers
+    measurements: dict[str, engine.LayerMeasurement]
+    warnings: list[str]
+    queue_ns: int
+    compute_ns: int
+    batch_size: int
+
+
+@dataclass(slots=True)
+class Statistics:
+    """A network's totals since the server started."""
+
+    successes: int = 0
+    success_ns: int = 0
+    failures: int = 0
+    failure_ns: int = 0
+    queue_ns: int = 0
+    compute_ns: int = 0
+    input_ns: int = 0
+    output_ns: int = 0
+    rows: int = 0
+    executions: int = 0
+    last_inference_ms: int = 0
+
+
+def size_of(value: Any) -> int:
+    if isinstance(value, np.ndarray):
+        return sum(map(len, value.ravel())) + value.nbytes if value.dtype.kind == "O" else value.nbytes
+    if isinstance(value, dict):
+        return sum(map(size_of, value.values()))
+    if isinstance(value, list):
+        return sum(map(size_of, value))
+    return 8

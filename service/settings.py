@@ -1,0 +1,165 @@
+"""Every setting of the server. Each is a flag of `narrowcast serve`, and `NARROWCAST_<NAME>`."""
+
+import ipaddress
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+import psutil
+from pydantic import (
+    BeforeValidator,
+    ByteSize,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    SecretStr,
+    TypeAdapter,
+    field_validator,
+    model_validator,
+)
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+_CGROUP_MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def _split_commas(value: object) -> object:
+    if isinstance(value, str):
+        return [item.strip() for item in value.split(",") if item.strip()]
+    return value
+
+
+def half_of_memory() -> int:
+    limits = [psutil.virtual_memory().total]
+    for path in map(Path, _CGROUP_MEMORY_LIMITS):
+        if path.exists() and (text := path.read_text().strip()).isdigit():
+            limits.append(int(text))
+    return min(limits) // 2
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost" or host.endswith(".localhost")
+
+
+Bytes = Annotated[PositiveInt, BeforeValidator(TypeAdapter(ByteSize).validate_python)]
+Names = Annotated[list[str], NoDecode, BeforeValidator(_split_commas)]
+Keys = Annotated[list[SecretStr], NoDecode, BeforeValidator(_split_commas)]
+MIB = 1 << 20
+GIB = 1 << 30
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix="NARROWCAST_",
+        env_ignore_empty=True,
+        frozen=True,
+        hide_input_in_errors=True,
+        use_attribute_docstrings=True,
+    )
+
+    host: str = "127.0.0.1"
+    """Address to listen on. One that is not loopback needs keys, or --allow-anonymous."""
+    port: Annotated[int, Field(ge=0, le=65535)] = 8000
+    """Port to listen on; 0 takes a free one."""
+    data_dir: Path = Path("narrowcast-data")
+    """Folder for the store, the cache and temporary files."""
+    store: str | None = None
+    """Where uploads are kept, if not in DATA_DIR/store."""
+    store_poll_seconds: PositiveFloat = 2
+    """How often the store is read for what other servers changed."""
+    cache_bytes: Bytes = 20 * GIB
+    """Disk space for built networks."""
+    threads: PositiveInt | None = None
+    """Threads of one run. By default, the CPUs that affinity and the cgroup's quota allow."""
+    preload: Names = []
+    """Networks to load at start. /health/ready is 503 until they are."""
+
+    api_keys: Keys = []
+    """Keys that may do everything."""
+    infer_keys: Keys = []
+    """Keys for inference, metadata and metrics."""
+    allow_anonymous: bool = False
+    """Listen beyond loopback although there are no keys."""
+    allowed_hosts: Names = []
+    """Host headers that a loopback server without keys accepts besides its own, as from a proxy."""
+
+    memory_bytes: Bytes = Field(default_factory=half_of_memory)
+    """Weights of loaded networks. By default, half of the machine's or the cgroup's memory."""
+    max_loaded_networks: PositiveInt = 64
+    """Networks loaded at once."""
+    max_queue: PositiveInt = 128
+    """Requests that one network holds, waiting or running."""
+    max_batch_rows: PositiveInt = 32
+    """Rows of a merged batch; 1 turns batching off."""
+    runs_per_network: PositiveInt = 1
+    """Runs of one network at once."""
+    max_runs: PositiveInt = 8
+    """Runs at once, of all networks."""
+    infer_timeout_seconds: PositiveFloat = 60
+    """Deadline of an inference, with its wait in the queue or for a cold network."""
+    max_run_bytes: Bytes = 2 * GIB
+    """Working memory of one run."""
+    max_output_bytes: Bytes = 256 * MIB
+    """Output tensors of one request."""
+
+    max_requests: PositiveInt = 1024
+    """Requests in progress, probes and metrics aside."""
+    max_body_bytes: Bytes = 256 * MIB
+    """A request body other than an upload, after inflating."""
+    max_buffered_bytes: Bytes = GIB
+    """The bodies of all requests in progress, uploads aside."""
+    max_json_depth: Annotated[int, Field(ge=8, le=256)] = 64
+    """Nesting of a JSON document."""
+    stall_timeout_seconds: PositiveFloat = 30
+    """Time that a request body may go without a new byte."""
+    keep_alive_seconds: PositiveInt = 75
+    """Time that a connection may be silent outside a request."""
+
+    max_upload_bytes: Bytes = 8 * GIB
+    """An upload, and what its zip unpacks to."""
+    max_upload_files: PositiveInt = 10_000
+    """Parts of an upload, and entries of its zip."""
+    max_zip_ratio: PositiveInt = 200
+    """How many times its own size a zip may unpack to, once that is over 64 MiB."""
+    max_nodes: PositiveInt = 1_000_000
+    """Nodes of a model."""
+    max_subgraph_depth: NonNegativeInt = 16
+    """Nesting of If, Loop and Scan bodies."""
+    max_uploads: PositiveInt = 16
+    """Uploads and exports in progress: arriving, waiting or building."""
+    max_builds: PositiveInt = 2
+    """Build processes at once."""
+    build_timeout_seconds: PositiveFloat = 1800
+    """Time of one build."""
+    build_memory_bytes: Bytes = Field(default_factory=half_of_memory)
+    """Memory of one build. By default, half of the machine's or the cgroup's."""
+
+    shutdown_delay_seconds: NonNegativeInt = 0
+    """Time to keep accepting requests after SIGTERM, with /health/ready at 503."""
+    drain_timeout_seconds: NonNegativeFloat = 25
+    """Time that requests and jobs then get to finish."""
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    """At info, each request is logged."""
+
+    @property
+    def has_keys(self) -> bool:
+        return bool(self.api_keys or self.infer_keys)
+
+    @field_validator("store")
+    @classmethod
+    def _store_is_a_folder(cls, store: str | None) -> str | None:
+        if store and "://" in store:
+            raise ValueError("this release keeps its store in a folder; give a path")
+        return store
+
+    @model_validator(mode="after")
+    def _exposure_is_deliberate(self) -> Self:
+        if not (self.has_keys or self.allow_anonymous or is_loopback(self.host)):
+            raise ValueError(
+                f"anyone who reaches {self.host} could upload and delete networks. "
+                "Set NARROWCAST_API_KEYS, or pass --allow-anonymous"
+            )
+        return self

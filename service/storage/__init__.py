@@ -1,0 +1,1 @@
+"""What outlives the process: the store of uploads, and the cache of what was built from them."""

@@ -1,0 +1,150 @@
+"""Immutable objects in any obstore store, with its errors translated. Every call blocks."""
+
+import os
+import secrets
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import obstore
+from obstore.exceptions import AlreadyExistsError, BaseError
+from obstore.store import LocalStore
+
+from service.errors import StorageFull, StoreUnavailable, is_disk_full
+
+if TYPE_CHECKING:
+    from obstore.store import ObjectStore
+
+STAGING = "staging"
+_CHUNK_BYTES = 8 << 20
+
+
+def fresh_token() -> str:
+    """Unique, and it tells its own age, so that a sweep needs nothing but a listing."""
+    return f"{int(time.time()):010x}{secrets.token_hex(11)}"
+
+
+def token_age(token: str) -> float:
+    """In seconds. What is no token of ours has no age, and so is never swept."""
+    try:
+        return time.time() - int(token[:10], 16) if len(token) == 32 else 0
+    except ValueError:
+        return 0
+
+
+class Objects:
+    """Relies only on what a bucket gives: atomic puts, create-only puts and listings."""
+
+    def __init__(self, store: "ObjectStore") -> None:
+        self._store = store
+
+    def create(self, key: str, content: bytes) -> bool:
+        """False if the key is taken. Once this returns, the object is durable."""
+        with self._translated():
+            try:
+                self._create(key, content)
+            except AlreadyExistsError:
+                return False
+        return True
+
+    def put_file(self, key: str, path: Path) -> None:
+        """For keys under a fresh token only: a write in parts cannot be create-only."""
+        with self._translated():
+            obstore.put(self._store, key, path, chunk_size=_CHUNK_BYTES, max_concurrency=2)
+            self._sync(key)
+
+    def read(self, key: str) -> bytes | None:
+        try:
+            return b"".join(self.chunks(key))
+        except FileNotFoundError:
+            return None
+
+    def chunks(self, key: str) -> Iterator[bytes]:
+        with self._translated():
+            for chunk in obstore.get(self._store, key).stream(_CHUNK_BYTES):
+                yield bytes(chunk)
+
+    def keys(self, prefix: str) -> list[str]:
+        with self._translated():
+            return [meta["path"] for page in obstore.list(self._store, prefix) for meta in page]
+
+    def children(self, prefix: str) -> list[str]:
+        """The names of the prefixes just below this one."""
+        with self._translated():
+            below = obstore.list_with_delimiter(self._store, prefix)["common_prefixes"]
+        return [child.rpartition("/")[2] for child in below]
+
+    def delete(self, key: str) -> None:
+        with self._translated(), suppress(FileNotFoundError):
+            obstore.delete(self._store, key)
+            self._sync(key.rpartition("/")[0])
+
+    def delete_tree(self, prefix: str) -> None:
+        for key in self.keys(prefix):
+            self.delete(key)
+
+    @contextmanager
+    def _translated(self) -> Iterator[None]:
+        self._check_present()
+        try:
+            yield
+        except FileNotFoundError:
+            raise
+        except (BaseError, OSError) as error:
+            if is_disk_full(error):
+                raise StorageFull("the store's disk is full") from error
+            raise StoreUnavailable("the store cannot be reached. Try again shortly.") from error
+        finally:
+            self._check_present()
+
+    def _check_present(self) -> None:
+        """A bucket that is gone fails every call."""
+
+    def _create(self, key: str, content: bytes) -> None:
+        obstore.put(self._store, key, content, mode="create")
+
+    def _sync(self, key: str) -> None:
+        """A bucket has made an object durable before it answers."""
+
+
+class FolderObjects(Objects):
+    """obstore's local store never syncs, and leaves empty folders and unfinished files behind."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root.resolve()
+        (self._root / STAGING).mkdir(parents=True, exist_ok=True)
+        super().__init__(LocalStore(self._root))
+
+    def delete_tree(self, prefix: str) -> None:
+        shutil.rmtree(self._root / prefix, ignore_errors=True)
+
+    def _check_present(self) -> None:
+        # An unmounted volume would otherwise read as a store whose networks were all deleted.
+        if not (self._root / STAGING).is_dir():
+            raise StoreUnavailable("the store's folder has gone. Is its volume still mounted?")
+
+    def _create(self, key: str, content: bytes) -> None:
+        # The content reaches the disk before its name does, or a power cut could leave an empty record.
+        staging = f"{STAGING}/{fresh_token()}"
+        try:
+            obstore.put(self._store, f"{staging}/object", content)
+            _fsync(self._root / staging / "object")
+            obstore.copy(self._store, f"{staging}/object", key, overwrite=False)
+            self._sync(key)
+        finally:
+            self.delete_tree(staging)
+
+    def _sync(self, key: str) -> None:
+        for path in (Path(key), *Path(key).parents):
+            _fsync(self._root / path)
+
+
+def _fsync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

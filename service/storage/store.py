@@ -1,0 +1,142 @@
+"""Where each thing lies in the store. Objects are written once and never changed.
+
+networks/<id>.json                  the record
+uploads/<id>-<token>/...            the model, its data and the samples
+names/<name>/<version>.json         a version; beside it, <version>.retired is its tombstone
+jobs/<token>/<step>.json            a job's state, the highest step being the latest
+"""
+
+import hashlib
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from service.errors import NotFound, StoreUnavailable
+from service.refs import ID_PATTERN
+from service.storage.objects import STAGING, Objects, fresh_token, token_age
+from service.storage.records import (
+    Manifest,
+    Record,
+    Tombstone,
+    UnreadableDocument,
+    Version,
+    now,
+    parse_document,
+)
+
+SWEEP_AGE_SECONDS = 24 * 3600
+_RECORD_KEY = re.compile(rf"networks/({ID_PATTERN})\.json")
+_VERSION_KEY = re.compile(r"names/([^/]+)/([0-9]+)\.(json|retired)")
+
+
+@dataclass(frozen=True)
+class VersionEntry:
+    name: str
+    number: int
+    is_tombstone: bool
+
+
+def _name_prefix(name: str) -> str:
+    # "Emb" and "emb" are two names, also on a file system that ignores case.
+    return "names/" + re.sub("[A-Z]", lambda letter: f"!{letter[0].lower()}", name)
+
+
+class Store:
+    def __init__(self, objects: Objects) -> None:
+        self._objects = objects
+
+    def network_ids(self) -> set[str]:
+        return {match[1] for key in self._objects.keys("networks") if (match := _RECORD_KEY.fullmatch(key))}
+
+    def read_record(self, network_id: str) -> Record | None:
+        content = self._objects.read(f"networks/{network_id}.json")
+        return None if content is None else parse_document(Record, content, f"network {network_id}")
+
+    def create_record(self, record: Record) -> bool:
+        return self._objects.create(f"networks/{record.network_id}.json", record.model_dump_json().encode())
+
+    def delete_record(self, network_id: str) -> None:
+        self._objects.delete(f"networks/{network_id}.json")
+
+    def put_upload(self, network_id: str, files: Manifest, folder: Path) -> str:
+        """Copies the files under a prefix of their own, and returns its name for the record."""
+        upload = f"{network_id}-{fresh_token()}"
+        try:
+            for name, place, _ in files.files():
+                self._objects.put_file(f"uploads/{upload}/{name}", folder / place)
+        except BaseException:
+            self.delete_upload(upload)
+            raise
+        return upload
+
+    def fetch_upload(self, record: Record, folder: Path, *, with_samples: bool = True) -> None:
+        files = record.files if with_samples else record.files.model_copy(update={"samples": []})
+        for name, place, blob in files.files():
+            try:
+                digest = _download(self._objects.chunks(f"uploads/{record.upload}/{name}"), folder / place)
+            except FileNotFoundError:
+                if self.read_record(record.network_id) != record:
+                    raise NotFound(f"network {record.network_id} has just been deleted.") from None
+                digest = None
+            if digest != blob.sha256:
+                raise StoreUnavailable(
+                    f"the stored {name} of network {record.network_id} is missing or damaged. "
+                    "Restore it from a backup, or delete the network and upload it again."
+                )
+
+    def delete_upload(self, upload: str) -> None:
+        self._objects.delete_tree(f"uploads/{upload}")
+
+    def version_entries(self, name: str | None = None) -> Iterator[VersionEntry]:
+        for key in self._objects.keys(_name_prefix(name) if name else "names"):
+            if match := _VERSION_KEY.fullmatch(key):
+                spelt = re.sub("!(.)", lambda letter: letter[1].upper(), match[1])
+                yield VersionEntry(spelt, int(match[2]), match[3] == "retired")
+
+    def read_version(self, name: str, number: int) -> Version:
+        content = self._objects.read(f"{_name_prefix(name)}/{number}.json")
+        return parse_document(Version, content or b"", f"version {name}:{number}")
+
+    def create_version(self, name: str, number: int, network_id: str) -> bool:
+        version = Version(network_id=network_id, created=now())
+        return self._objects.create(f"{_name_prefix(name)}/{number}.json", version.model_dump_json().encode())
+
+    def retire_version(self, name: str, number: int) -> None:
+        tombstone = Tombstone(created=now()).model_dump_json().encode()
+        self._objects.create(f"{_name_prefix(name)}/{number}.retired", tombstone)
+
+    def append_job_step(self, job_id: str, step: int, content: bytes) -> None:
+        self._objects.create(f"jobs/{job_id}/{step:06}.json", content)
+
+    def last_job_step(self, job_id: str) -> bytes | None:
+        steps = self._objects.keys(f"jobs/{job_id}")
+        return self._objects.read(max(steps)) if steps else None
+
+    def sweep(self, older_than: float = SWEEP_AGE_SECONDS) -> None:
+        """Removes old jobs, and what interrupted writes and deletes left behind."""
+        for area in ("jobs", STAGING):
+            for token in self._objects.children(area):
+                if token_age(token) > older_than:
+                    self._objects.delete_tree(f"{area}/{token}")
+        for upload in self._objects.children("uploads"):
+            network_id, _, token = upload.partition("-")
+            if token_age(token) > older_than and not self._may_be_named(network_id, upload):
+                self.delete_upload(upload)
+
+    def _may_be_named(self, network_id: str, upload: str) -> bool:
+        try:
+            record = self.read_record(network_id)
+        except UnreadableDocument:
+            return True
+        return record is not None and record.upload == upload
+
+
+def _download(chunks: Iterator[bytes], path: Path) -> str:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    digest = hashlib.sha256()
+    with path.open("wb") as file:
+        for chunk in chunks:
+            digest.update(chunk)
+            file.write(chunk)
+    return digest.hexdigest()

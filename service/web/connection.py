@@ -1,0 +1,48 @@
+"""uvicorn's HTTP/1.1 connection, with limits on what happens before a request reaches the application."""
+
+import asyncio
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from service.errors import MalformedRequest, as_problem
+
+MAX_HEADER_BYTES = 64 << 10
+
+
+class Connection(HttpToolsProtocol):
+    _header_bytes: int | None = None
+    """Received so far of an unfinished head."""
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._close_if_silent()
+
+    def data_received(self, data: bytes) -> None:
+        if self._header_bytes is not None:
+            self._header_bytes += len(data)
+        super().data_received(data)
+        if (self._header_bytes or 0) > MAX_HEADER_BYTES and not self.transport.is_closing():
+            self.send_400_response(f"its headers are over {MAX_HEADER_BYTES:,} bytes.")
+        if self.cycle is None or self.cycle.response_complete:
+            self._close_if_silent()
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._header_bytes = 0
+
+    def on_headers_complete(self) -> None:
+        self._header_bytes = None
+        super().on_headers_complete()
+
+    def send_400_response(self, msg: str) -> None:
+        body = as_problem(MalformedRequest(f"the request cannot be read: {msg}")).model_dump_json().encode()
+        head = b"HTTP/1.1 400 Bad Request\r\ncontent-type: application/json\r\nconnection: close\r\n"
+        self.transport.write(head + b"content-length: %d\r\n\r\n" % len(body) + body)
+        self.transport.close()
+
+    def _close_if_silent(self) -> None:
+        # uvicorn starts this timer only after a reply, and any byte stops it for good.
+        self._unset_keepalive_if_required()
+        self.timeout_keep_alive_task = self.loop.call_later(
+            self.timeout_keep_alive, self.timeout_keep_alive_handler
+        )

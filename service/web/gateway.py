@@ -1,0 +1,129 @@
+"""What happens around every request: its id, access, admission, the error shape, metrics and the log."""
+
+import itertools
+import re
+import secrets
+from collections.abc import Awaitable, Callable, Sequence
+from time import perf_counter
+
+from prometheus_client import Counter, Histogram
+from starlette.responses import Response
+from starlette.routing import compile_path
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from engine.errors import InvalidInput
+from service import logs
+from service.core import Service
+from service.errors import MalformedRequest, as_problem
+from service.web.access import PROBES, Access
+from service.web.exchange import SCOPE_KEY, Exchange
+from service.web.replies import problem_reply
+
+InferenceHandler = Callable[..., Awaitable[Response]]
+
+_REQUEST_ID = re.compile(rb"[A-Za-z0-9._:/+=-]{1,128}")
+_MONITORING = PROBES | {"/health", "/metrics"}
+
+
+class Gateway:
+    """ASGI middleware.
+
+    It calls the inference handlers itself, with the exchange and the path's parameters: FastAPI's routing
+    and dependency solving would take longer than a small network does.
+    """
+
+    def __init__(
+        self,
+        app: ASGIApp,
+        service: Service,
+        inference_routes: Sequence[tuple[str, InferenceHandler]],
+        request_log: logs.JsonLog | None,
+    ) -> None:
+        self._app = app
+        self._service = service
+        self._access = Access(service.settings)
+        self._inference = [(compile_path(path)[0], path, handler) for path, handler in inference_routes]
+        self._request_log = request_log
+        self._id_prefix = secrets.token_hex(6)
+        self._id_counter = itertools.count(1)
+        self._series: dict[tuple[str, str], tuple[Counter, Histogram]] = {}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        started = perf_counter()
+        method, path, admission = scope["method"], scope["path"], self._service.admission
+        exchange = scope[SCOPE_KEY] = Exchange(self._service, dict(scope["headers"]), receive)
+        request_id = self._request_id(exchange)
+        route, handler, parameters = self._match_inference(method, path)
+        status = 0
+
+        async def send_with_id(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                message["headers"] = [
+                    *message.get("headers", ()),
+                    (b"x-request-id", request_id.encode()),
+                    (b"x-content-type-options", b"nosniff"),
+                ]
+            await send(message)
+
+        counted = path not in _MONITORING
+        admission.requests += counted
+        context = logs.request_id.set(request_id)
+        try:
+            self._access.check(method, path, exchange.headers)
+            if counted:
+                admission.check_requests()
+            reply = await handler(exchange, **parameters) if handler else self._app
+            await reply(scope, receive, send_with_id)
+        except Exception as error:
+            if status:
+                raise
+            if isinstance(error, InvalidInput) and path.startswith("/v2/"):
+                error = MalformedRequest(str(error))
+            await problem_reply(exchange, as_problem(error))(scope, receive, send_with_id)
+        finally:
+            logs.request_id.reset(context)
+            admission.requests -= counted
+            admission.release_bytes(exchange.held_bytes)
+            seconds = perf_counter() - started
+            if handler:
+                self._service.traffic.record(seconds, succeeded=status == 200)
+            self._count(route or getattr(scope.get("route"), "path", "other"), exchange.error_code, seconds)
+            if self._request_log and (counted or status != 200):
+                fields = {"request_id": request_id, "method": method, "path": path[:200], "status": status}
+                fields |= {
+                    "ms": round(seconds * 1e3, 3),
+                    "code": exchange.error_code,
+                    "network_id": exchange.network_id,
+                }
+                self._request_log.add("info", "request", fields)
+
+    def _match_inference(
+        self, method: str, path: str
+    ) -> tuple[str | None, InferenceHandler | None, dict[str, str]]:
+        if method == "POST":
+            for pattern, route, handler in self._inference:
+                if match := pattern.match(path):
+                    return route, handler, match.groupdict()
+        return None, None, {}
+
+    def _request_id(self, exchange: Exchange) -> str:
+        given = exchange.headers.get(b"x-request-id")
+        if given and _REQUEST_ID.fullmatch(given):
+            return given.decode()
+        return f"{self._id_prefix}-{next(self._id_counter)}"
+
+    def _count(self, route: str, error_code: str | None, seconds: float) -> None:
+        labels = (route, error_code or "ok")
+        if (series := self._series.get(labels)) is None:
+            metrics = self._service.metrics
+            series = self._series[labels] = (
+                metrics.requests.labels(*labels),
+                metrics.request_seconds.labels(route),
+            )
+        series[0].inc()
+        series[1].observe(seconds)

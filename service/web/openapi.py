@@ -1,0 +1,58 @@
+"""The parts of the schema that FastAPI cannot see, since routes read their own bodies."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fastapi import FastAPI
+from fastapi.openapi.utils import get_openapi
+from pydantic import BaseModel
+from pydantic.json_schema import models_json_schema
+
+from engine.options import Options
+from service.schemas import InferRequest
+from service.web.access import Role, role_needed
+from service.web.replies import JSON
+from service.wire.protocol_schemas import V2IndexRequest, V2InferRequest, V2LoadRequest
+
+_BODY_MODELS = (InferRequest, Options, V2InferRequest, V2IndexRequest, V2LoadRequest)
+_REFERENCE = "#/components/schemas/{model}"
+
+
+def schema_of(model: type[BaseModel]) -> dict[str, str]:
+    assert model in _BODY_MODELS
+    return {"$ref": _REFERENCE.format(model=model.__name__)}
+
+
+def json_body(
+    model: type[BaseModel], examples: Mapping[str, object], required: bool = True
+) -> dict[str, Any]:
+    content = {
+        "schema": schema_of(model),
+        "examples": {name: {"value": body} for name, body in examples.items()},
+    }
+    return {"requestBody": {"required": required, "content": {JSON: content}}}
+
+
+def with_example(description: str, model: type[BaseModel], example: dict[str, Any]) -> dict[str, Any]:
+    return {"model": model, "description": description, "content": {JSON: {"example": example}}}
+
+
+def build_schema(app: FastAPI) -> dict[str, Any]:
+    schema = get_openapi(title=app.title, version=app.version, description=app.description, routes=app.routes)
+    components = schema["components"]
+    bodies = models_json_schema([(model, "validation") for model in _BODY_MODELS], ref_template=_REFERENCE)[1]
+    unused = ("HTTPValidationError", "ValidationError")
+    models = bodies["$defs"] | components["schemas"]
+    components["schemas"] = {name: models[name] for name in sorted(models) if name not in unused}
+    components["securitySchemes"] = {
+        "key": {"type": "http", "scheme": "bearer", "description": "Needed only if the server has keys."}
+    }
+    for path, operations in schema["paths"].items():
+        for method, operation in operations.items():
+            # FastAPI promises its own error shape for bad parameters; this service never sends it.
+            if operation["responses"].get("422", {}).get("description") == "Validation Error":
+                del operation["responses"]["422"]
+            operation["responses"] = dict(sorted(operation["responses"].items()))
+            if role_needed(method.upper(), path) > Role.ANYONE:
+                operation["security"] = [{"key": []}, {}]
+    return schema

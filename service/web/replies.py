@@ -1,0 +1,58 @@
+"""Replies, and the one place where an error code gets its HTTP status."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import BaseModel
+from starlette.responses import Response
+
+from service.errors import INTERNAL_ERROR, Problem
+from service.web.exchange import Exchange
+
+STATUS_BY_CODE = {
+    "malformed_request": 400,
+    "unauthorized": 401,
+    "forbidden": 403,
+    "not_found": 404,
+    "in_use": 409,
+    "too_large": 413,
+    "conflicting_precision": 422,
+    "invalid_options": 422,
+    "no_backend": 422,
+    "invalid_model": 422,
+    "unsupported_layer": 422,
+    "invalid_input": 422,
+    "build_failed": 422,
+    INTERNAL_ERROR: 500,
+    "overloaded": 503,
+    "store_unavailable": 503,
+    "deadline_exceeded": 504,
+    "storage_full": 507,
+}
+_HEADERS_BY_STATUS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}
+JSON = "application/json"
+
+
+def document_reply(
+    document: BaseModel, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    return Response(document.model_dump_json(), status, headers, JSON)
+
+
+def problem_reply(
+    exchange: Exchange, problem: Problem, status: int | None = None, headers: Mapping[str, str] | None = None
+) -> Response:
+    exchange.error_code = problem.code
+    status = status or STATUS_BY_CODE[problem.code]
+    return document_reply(problem, status, {**_HEADERS_BY_STATUS.get(status, {}), **(headers or {})})
+
+
+def errors(*statuses: int) -> dict[int | str, dict[str, Any]]:
+    """For the schema: these, and the statuses that every route behind a key can give."""
+    return {
+        status: {
+            "model": Problem,
+            "description": ", ".join(f"`{code}`" for code, its in STATUS_BY_CODE.items() if its == status),
+        }
+        for status in sorted({401, 403, 503, *statuses})
+    }

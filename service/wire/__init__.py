@@ -1,0 +1,1 @@
+"""Tensors and documents as they travel: bytes in, arrays out, and back."""

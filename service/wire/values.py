@@ -1,0 +1,113 @@
+"""The values of POST /infer, in both directions. The client reads and writes them with the same code."""
+
+import base64
+import binascii
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.description import TensorInfo
+from engine.dtypes import dtype_name, numpy_dtype
+from engine.errors import InvalidInput, did_you_mean
+from service.errors import quoted
+from service.wire import tensors
+
+_TENSOR_FIELDS = ("dtype", "shape", "data", "base64")
+_COMMON_DTYPES = "float32, float16, bfloat16, float64, int64, int32, int8, uint8, bool, string"
+
+
+def split_type(dtype: str) -> tuple[str, str]:
+    """ "sequence<float32>" gives ("sequence", "float32"), and "float32" gives ("tensor", "float32")."""
+    kind, bracket, inner = dtype.partition("<")
+    return (kind, inner[:-1]) if bracket else ("tensor", dtype)
+
+
+def decode_inputs(given: Mapping[str, Any], inputs: Sequence[TensorInfo]) -> dict[str, Any]:
+    """Unwraps tensor objects. Plain lists and unknown names pass, for the network's own check."""
+    feed = dict(given)
+    for info in inputs:
+        if info.name in feed:
+            feed[info.name] = decode_value(f'input "{info.name}"', feed[info.name], info.dtype)
+    return feed
+
+
+def decode_value(label: str, value: Any, dtype: str) -> Any:
+    kind, inner = split_type(dtype)
+    if kind == "tensor":
+        return _decode_tensor(label, value, dtype) if isinstance(value, dict) else value
+    if kind == "optional":
+        return None if value is None else decode_value(label, value, inner)
+    if isinstance(value, dict) and isinstance(value.get("dtype"), str) and "data" in value:
+        value = value["data"]  # As a reply gives it.
+    if kind == "sequence" and isinstance(value, list):
+        return [decode_value(f"{label}, item {index},", item, inner) for index, item in enumerate(value)]
+    if kind == "map" and isinstance(value, dict) and not inner.startswith("string"):
+        return {_integer_key(label, key): item for key, item in value.items()}
+    return value
+
+
+def encode_value(name: str, value: Any, dtype: str, as_base64: bool, warnings: list[str]) -> Any:
+    """`dtype` is the declared type; it names a sequence or a map. A tensor speaks for itself."""
+    kind, inner = split_type(dtype)
+    if value is None:
+        return None
+    if kind == "optional":
+        return encode_value(name, value, inner, as_base64, warnings)
+    if isinstance(value, dict):
+        return {"dtype": dtype, "shape": [], "data": value}
+    if isinstance(value, list):
+        items = [
+            item if isinstance(item, dict) else encode_value(name, item, inner, as_base64, warnings)
+            for item in value
+        ]
+        return {"dtype": dtype, "shape": [len(items)], "data": items}
+    return encode_tensor(name, np.asarray(value), as_base64, warnings)
+
+
+def encode_tensor(name: str, array: NDArray[Any], as_base64: bool, warnings: list[str]) -> dict[str, Any]:
+    kind = array.dtype.kind
+    head = {"dtype": "string" if kind == "U" else dtype_name(array.dtype), "shape": array.shape}
+    # Strings have no fixed-width bytes, and JSON has no complex numbers.
+    if (as_base64 and kind not in "OU") or kind == "c":
+        return head | {"base64": base64.b64encode(array.tobytes()).decode()}
+    return head | {"data": tensors.to_list(name, array, warnings)}
+
+
+def _decode_tensor(label: str, tensor: dict[str, Any], expected_dtype: str) -> NDArray[Any]:
+    for field in tensor:
+        if field not in _TENSOR_FIELDS:
+            raise InvalidInput(
+                f"{label} has the unknown field {quoted(field)}.{did_you_mean(field, _TENSOR_FIELDS)}"
+            )
+    if "shape" not in tensor or ("data" in tensor) == ("base64" in tensor):
+        raise InvalidInput(f'{label} is an object, so it needs "dtype", "shape", and "data" or "base64".')
+    dtype = _known_dtype(label, tensor.get("dtype", expected_dtype))
+    shape = tensors.check_shape(label, tensor["shape"])
+    if "data" in tensor:
+        return tensors.from_list(label, tensor["data"], dtype, shape)
+    if dtype == "string":
+        raise InvalidInput(f'{label} holds strings, which go in "data", not in "base64".')
+    try:
+        raw = binascii.a2b_base64("".join(tensor["base64"].split()), strict_mode=True)
+    except (ValueError, AttributeError):
+        raise InvalidInput(f'the "base64" of {label} is not a string in standard, padded Base64.') from None
+    return tensors.from_bytes(label, raw, dtype, shape)
+
+
+def _known_dtype(label: str, dtype: Any) -> str:
+    try:
+        numpy_dtype(str(dtype))
+    except KeyError:
+        raise InvalidInput(
+            f"{label} has the unknown dtype {quoted(dtype)}. Dtypes are spelt as in NumPy: {_COMMON_DTYPES}."
+        ) from None
+    return str(dtype)
+
+
+def _integer_key(label: str, key: str) -> int:
+    try:
+        return int(key)
+    except ValueError:
+        raise InvalidInput(f"{label} is a map with integer keys, but has the key {quoted(key)}.") from None

@@ -1,0 +1,201 @@
+import json
+import random
+import resource
+import shutil
+import signal
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+
+import httpx
+import psutil
+import pytest
+from numpy.testing import assert_allclose
+
+from tests.service import models
+from tests.service.harness import assert_error, output, wait_for
+
+X = {"x": models.ROW}
+
+
+def test_a_restart_answers_from_the_cache_without_the_model_runtimes(launch, stock):
+    server = launch()
+    reply = server.optimize(models.dense(), name="dense")
+    assert (reply.status_code, reply.json()["cached"], reply.json()["version"]) == (200, True, 1)
+    assert reply.json()["created"] == stock["dense"].model_dump(mode="json")["created"]
+    assert_allclose(output(server.infer("dense", X)), models.dense_answer(), rtol=1e-5)
+    assert server.metric("builds_total") == 0
+    if {layer.backend for layer in stock["dense"].layers} == {"CpuAcc"}:
+        mapped = [region.path for region in psutil.Process(server.process.pid).memory_maps()]
+        assert [path for path in mapped if "/onnx/" in path or "/onnxruntime/" in path] == []
+
+
+def test_a_damaged_or_stale_cache_entry_is_rebuilt(launch, stock, data_dir):
+    def entry(name):
+        return next(data_dir.glob(f"cache/{stock[name].network_id}-*"))
+
+    weights = max(
+        (path for path in entry("wide").rglob("*") if path.is_file()), key=lambda path: path.stat().st_size
+    )
+    content = bytearray(weights.read_bytes())
+    content[len(content) // 2] ^= 0x40
+    weights.write_bytes(content)
+    entry("dense").rename(f"{entry('dense')}-of-an-older-engine")
+    server = launch()
+    expected = models.wide_weights().sum(axis=0, keepdims=True)
+    assert_allclose(output(server.infer("wide", {"x": [[1] * 1024]})), expected, atol=1e-3)
+    assert_allclose(output(server.infer("dense", X)), models.dense_answer(), rtol=1e-5)
+    assert (server.metric("builds_total"), server.metric("cache_lookups_total", result="damaged")) == (2, 1)
+
+
+def test_the_cache_stays_within_its_bound(launch, stock):
+    server = launch("--cache-bytes=1MiB")
+    health = server.client.health()
+    assert sum(path.stat().st_size for path in server.files("cache")) == health.cache.used_bytes <= 1 << 20
+    assert server.client.network("wide").layers == stock["wide"].layers
+
+
+def test_an_unreadable_or_newer_record_fails_that_network_alone(launch, stock, data_dir):
+    damaged, newer = (data_dir / f"store/networks/{stock[name].network_id}.json" for name in ("echo", "wide"))
+    damaged.write_bytes(damaged.read_bytes()[:50])
+    newer.write_text(json.dumps(json.loads(newer.read_text()) | {"format": 2}))
+    server = launch()
+    assert_error(server.infer("echo", {}), 503, "store_unavailable", "damaged")
+    assert_error(server.infer("wide", {}), 503, "store_unavailable", "format 2")
+    assert server.infer("dense", X).status_code == 200
+    page = server.http.get("/networks").json()
+    assert (set(page["unreadable"]), len(page["networks"])) == ({damaged.stem, newer.stem}, len(stock) - 2)
+    for ref in ("echo", "wide", damaged.stem):
+        server.client.delete(ref)
+    assert_error(server.http.delete(f"/networks/{newer.stem}"), 503, "store_unavailable")
+    assert (damaged.exists(), newer.exists()) == (False, True)
+
+
+def test_a_crashing_build_fails_that_request_only(server):
+    before = server.files()
+    with ThreadPoolExecutor(1) as pool:
+        upload = pool.submit(server.optimize, models.slow_to_build())
+        (child,) = wait_for(server.builds)
+        child.suspend()
+        assert (server.http.get("/health/ready").status_code, server.infer("dense", X).status_code) == (
+            200,
+            200,
+        )
+        assert server.client.health().builds.running == 1
+        child.send_signal(signal.SIGSEGV)
+        child.resume()
+    assert_error(upload.result(), 422, "build_failed", "crashed", "signal 11")
+    assert server.files() == before
+    assert server.optimize(models.dense(6)).status_code == 201
+
+
+def assert_full_disk_loses_nothing(server):
+    listed = server.http.get("/networks").json()
+    assert_error(server.optimize(models.wide(1), name="dense"), 507, "storage_full")
+    assert server.http.get("/networks").json() == listed
+    assert_allclose(output(server.infer("dense", X)), models.dense_answer(), rtol=1e-5)
+
+
+@pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs Linux's prlimit")
+def test_a_write_that_the_disk_refuses_is_507(launch):
+    server = launch("--log-level=error")
+    before = server.files()
+    resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (1 << 20, resource.RLIM_INFINITY))
+    assert_full_disk_loses_nothing(server)
+    resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (10, resource.RLIM_INFINITY))
+    assert_error(server.optimize(source="iris", name="dense"), 507, "storage_full")
+    assert server.files() == before
+    resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
+    assert server.optimize(source="iris", name="dense").json()["version"] == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mebibytes", [2, 6, 10], ids=["receiving", "building", "storing"])
+def test_a_really_full_disk_is_507_at_every_step(launch, tmp_path, mebibytes):
+    small = tmp_path / "small"
+    small.mkdir()
+    mount = f'mount -t tmpfs -o size={mebibytes}m tmpfs "$0" && exec "$@"'
+    wrapper = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, small]
+    if not shutil.which("unshare") or subprocess.run([*wrapper, "true"], capture_output=True).returncode:
+        pytest.skip("a private tmpfs cannot be mounted here")
+    server = launch(data_dir=small, wrapper=wrapper)
+    server.optimize(models.dense(), name="dense")
+    assert_full_disk_loses_nothing(server)
+    assert server.optimize(models.dense(1), name="dense").json()["version"] == 2
+
+
+class Churn:
+    """Uploads and deletes until its server dies, and remembers what was acknowledged."""
+
+    def __init__(self):
+        self.seed = 100
+        self.seeds = {}  # By name, for every upload that was begun.
+        self.kept, self.deleted = {}, set()
+        self.phase = None
+
+    def run(self, server):
+        with suppress(httpx.TransportError):
+            while True:
+                self.seed += 1
+                name = f"n{self.seed}"
+                self.seeds[name], self.phase = self.seed, "build"
+                self.kept[name] = server.optimize(models.dense(self.seed), name=name).json()["network_id"]
+                if len(self.kept) > 1:
+                    name = min(self.kept)
+                    network_id, self.phase = self.kept.pop(name), "delete"
+                    for ref in (name, network_id):
+                        assert server.http.delete(f"/networks/{ref}").status_code == 204
+                        self.deleted.add(ref)
+
+    def check(self, server, stock_ids):
+        assert server.http.get("/networks").json()["unreadable"] == {}
+        listed = {network.network_id for network in server.client.networks()}
+        assert listed >= {*stock_ids, *self.kept.values()}
+        assert all(server.infer(ref, X).status_code == 404 for ref in self.deleted)
+        for name in self.kept:
+            assert_allclose(
+                output(server.infer(name, X)), models.dense_answer(seed=self.seeds[name]), rtol=1e-5
+            )
+        answers = [models.dense_answer(seed=seed) for seed in self.seeds.values()]
+        for network_id in listed - stock_ids:
+            y = output(server.infer(network_id, X))
+            assert min(models.relative_error(y, answer) for answer in answers) < 1e-5
+        assert server.files("tmp") == []
+
+
+@pytest.mark.parametrize("rounds", [2, pytest.param(60, marks=pytest.mark.slow)])
+def test_kill_9_at_random_points_loses_nothing_and_lists_nothing_half_made(launch, stock, rounds):
+    chance, churn, server = random.Random(9), Churn(), launch()
+    uploads = server.data_dir / "store/uploads"
+    # Most of a build's time passes before anything is stored, so the later phases are aimed at.
+    phases = [
+        (lambda before: set(uploads.iterdir()) - before, 0.01),
+        (lambda before: churn.phase == "delete", 0.01),
+        (lambda before: server.builds(), 0.1),
+    ]
+    for number in range(rounds):
+        has_begun, longest_wait = phases[number % len(phases)]
+        before, churn.phase = set(uploads.iterdir()), None
+        with ThreadPoolExecutor(1) as pool:
+            working = pool.submit(churn.run, server)
+            try:
+                wait_for(partial(has_begun, before), pause=0.0005)
+                time.sleep(chance.uniform(0, longest_wait))
+                orphans = server.workers() + server.builds()
+            finally:
+                server.process.kill()
+        working.result()
+        wait_for(partial(all_dead, orphans))
+        server.stop()
+        server = launch()
+        churn.check(server, {network.network_id for network in stock.values()})
+
+
+def all_dead(processes):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            if process.status() != psutil.STATUS_ZOMBIE:
+                return False
+    return True

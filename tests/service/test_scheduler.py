@@ -1,0 +1,156 @@
+import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from time import perf_counter_ns
+
+import numpy as np
+import pytest
+
+import engine
+from service.errors import DeadlineExceeded
+from service.metrics import Metrics
+from service.serving import scheduler as scheduling
+from service.serving.calls import Call, Statistics
+from service.settings import Settings
+from tests.service import models
+from tests.service.models import lookup_answer, lookup_feed, relative_error
+
+
+class Gated:
+    """A real network whose runs wait for a gate, so that a test decides what queues behind the first."""
+
+    def __init__(self, network):
+        self.network, self.entered, self.gate, self.runs = network, threading.Event(), threading.Event(), []
+
+    def __getattr__(self, name):
+        return getattr(self.network, name)
+
+    def execute(self, feed, **arguments):
+        self.entered.set()
+        assert self.gate.wait(30)
+        self.runs.append(
+            (len(next(iter(feed.values()))), threading.current_thread() is threading.main_thread())
+        )
+        return self.network.execute(feed, **arguments)
+
+
+@pytest.fixture
+def network(stock, stock_folder):
+    return Gated(engine.load(next(stock_folder.glob(f"cache/{stock['lookup'].network_id}-*"))))
+
+
+def scheduled(network, scenario, **settings):
+    async def main():
+        with ThreadPoolExecutor(2) as executor:
+            scheduler = scheduling.Scheduler(network, Statistics(), Settings(**settings), executor, Metrics())
+
+            def submit(feed, seconds=30, **fields):
+                deadline = asyncio.get_running_loop().time() + seconds
+                return asyncio.create_task(
+                    scheduler.run(Call(None, **fields), feed, perf_counter_ns(), deadline)
+                )
+
+            try:
+                return await scenario(submit)
+            finally:
+                network.gate.set()
+
+    return asyncio.run(main())
+
+
+def behind_a_busy_network(network, feeds, **settings):
+    async def scenario(submit):
+        first = submit(feeds[0])
+        await asyncio.to_thread(network.entered.wait)
+        queued = [submit(feed) for feed in feeds]
+        await asyncio.sleep(0)
+        network.gate.set()
+        await asyncio.wait([first])
+        return await asyncio.gather(*queued, return_exceptions=True)
+
+    return scheduled(network, scenario, **settings)
+
+
+def test_what_queued_is_merged_by_shape_and_each_gets_its_own_rows(network):
+    feeds = [lookup_feed(ids) for ids in ([[1, 2]], [[3]], [[4, 5], [6, 7]], [[8]], [[9, 0]])]
+    outcomes = behind_a_busy_network(network, feeds)
+    assert [outcome.batch_size for outcome in outcomes] == [3, 2, 3, 2, 3]
+    assert [rows for rows, _ in network.runs] == [1, 4, 2]
+    for outcome, feed in zip(outcomes, feeds, strict=True):
+        assert relative_error(outcome.outputs["y"], lookup_answer(feed)) < 0.01
+
+
+def test_a_batch_stays_within_its_rows(network):
+    behind_a_busy_network(network, [lookup_feed([[1], [2]])] * 5, max_batch_rows=5)
+    assert [rows for rows, _ in network.runs] == [2, 4, 4, 2]
+
+
+def test_a_bad_request_never_fails_its_batch_mates(network):
+    feeds = [lookup_feed([[1]]), lookup_feed([[10]]), lookup_feed([[2]])]
+    first, bad, last = behind_a_busy_network(network, feeds)
+    assert [rows for rows, _ in network.runs] == [1, 3, 1, 1, 1]
+    assert isinstance(bad, engine.InvalidInput)
+    assert relative_error(first.outputs["y"], lookup_answer(feeds[0])) < 0.01
+    assert relative_error(last.outputs["y"], lookup_answer(feeds[2])) < 0.01
+
+
+def test_an_overflow_is_rerun_alone_and_batch_mates_keep_their_answers(network):
+    feeds = [lookup_feed([[1]]), lookup_feed([[2]], scale=30000)]
+    calm, overflowing = behind_a_busy_network(network, feeds)
+    np.testing.assert_array_equal(calm.outputs["y"], network.network.run(feeds[0])["y"])
+    assert (calm.warnings, calm.layers.infos) == ([], network.layers)
+    assert overflowing.warnings
+    assert relative_error(overflowing.outputs["y"], lookup_answer(feeds[1])) < 1e-5
+
+
+def test_a_network_whose_rows_interact_is_never_merged():
+    across_rows = models.model_of(
+        [models.node("Softmax", ["x"], ["y"], axis=0)],
+        [models.tensor("x", models.FLOAT, ["n", 2])],
+        [models.tensor("y", models.FLOAT, ["n", 2])],
+    )
+    outcomes = behind_a_busy_network(
+        Gated(engine.optimize(across_rows)), [{"x": np.ones((1, 2), np.float32)}] * 3
+    )
+    assert [outcome.outputs["y"].tolist() for outcome in outcomes] == [[[1, 1]]] * 3
+
+
+def test_a_request_that_expires_in_the_queue_never_runs(network):
+    async def scenario(submit):
+        first = submit(lookup_feed([[1]]))
+        await asyncio.to_thread(network.entered.wait)
+        with pytest.raises(DeadlineExceeded, match="in the queue"):
+            await submit(lookup_feed([[1], [2]]), seconds=0.01)
+        network.gate.set()
+        await first
+
+    scheduled(network, scenario)
+    assert [rows for rows, _ in network.runs] == [1]
+
+
+@pytest.mark.parametrize(("hop_ns", "on_loop"), [(10**12, [False, True, False, False]), (0, [False] * 4)])
+def test_only_a_shape_known_to_be_quick_runs_on_the_loop(network, monkeypatch, hop_ns, on_loop):
+    monkeypatch.setattr(scheduling, "THREAD_HOP_NS", hop_ns)
+    network.gate.set()
+
+    async def scenario(submit):
+        await submit(lookup_feed([[1]]))
+        await submit(lookup_feed([[2]]))
+        await submit(lookup_feed([[1, 2]]))
+        await submit(lookup_feed([[1]]), profile=True)
+
+    scheduled(network, scenario)
+    assert [ran_on_loop for _, ran_on_loop in network.runs] == on_loop
+
+
+def test_an_overflow_on_the_loop_is_rerun_off_it(network, monkeypatch):
+    monkeypatch.setattr(scheduling, "THREAD_HOP_NS", 10**12)
+    network.gate.set()
+    feed = lookup_feed([[2]], scale=30000)
+
+    async def scenario(submit):
+        await submit(lookup_feed([[1]]))
+        return await submit(feed)
+
+    assert relative_error(scheduled(network, scenario).outputs["y"], lookup_answer(feed)) < 1e-5
+    assert [ran_on_loop for _, ran_on_loop in network.runs] == [False, True, False]
