@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import tflite
 from numpy.typing import NDArray
 
-import tflite
 from engine.errors import TooLarge
 from engine.importers.tflite.values import DType
 

@@ -208,10 +208,12 @@ class Graph:
 
     def _dequantize_linear(self, integers: Value, quantization: Quantization) -> Value:
         shape = () if quantization.axis is None else (-1,)
-        inputs = [integers, constant(np.reshape(quantization.scales, shape), FLOAT32)]
-        if integers.constant is None or any(quantization.zero_points):
-            inputs.append(constant(np.reshape(quantization.zero_points, shape), integers.dtype))
-        return self.emit_many("DequantizeLinear", inputs, [None], axis=quantization.axis)[0]
+        scales = constant(np.reshape(quantization.scales, shape), FLOAT32)
+        # Never shared or left out: ONNX Runtime rewrites zero points when it makes weights unsigned.
+        name = self.names.unique(f"{integers.name}/zero_point")
+        self.draft.constants[name] = np.reshape(quantization.zero_points, shape).astype(integers.dtype)
+        zero_points = Value.named(name, integers.dtype, scales.shape)
+        return self.emit("DequantizeLinear", integers, scales, zero_points, axis=quantization.axis)
 
     def _initializer(self, name: str, data: NDArray[Any]) -> str:
         """Equal constants share one initializer, so tied weights stay tied."""

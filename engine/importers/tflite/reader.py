@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 import flatbuffers
 import ml_dtypes
 import numpy as np
+import tflite
 from numpy.typing import NDArray
 
-import tflite
 from engine.errors import InvalidModel
 from engine.importers.tflite import buffers
 from engine.importers.tflite.contents import Operator, Options, Subgraph, Tensor

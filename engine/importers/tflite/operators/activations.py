@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+from tflite import ActivationFunctionType as Fused
+
 from engine.importers.tflite.graph import Graph
 from engine.importers.tflite.layout import elementwise
 from engine.importers.tflite.operation import Operation, Rule
 from engine.importers.tflite.values import Unsupported, Value
-from tflite import ActivationFunctionType as Fused
 
 Activation = Callable[[Graph, Value], Value]
 

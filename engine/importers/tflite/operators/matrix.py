@@ -5,13 +5,13 @@ integers and scales. That is the form which the engine runs on its hybrid kernel
 """
 
 import numpy as np
+from tflite import FullyConnectedOptionsWeightsFormat as WeightsFormat
 
 from engine.importers.tflite.layout import reshape, reshape_to
 from engine.importers.tflite.operation import Operation, Rule
 from engine.importers.tflite.operators.activations import activated
 from engine.importers.tflite.sizes import size_of
 from engine.importers.tflite.values import Malformed, Unsupported, Value, show
-from tflite import FullyConnectedOptionsWeightsFormat as WeightsFormat
 
 
 def bias_of(op: Operation, index: int, x: Value, count: int | None) -> list[Value]:
@@ -23,23 +23,21 @@ def bias_of(op: Operation, index: int, x: Value, count: int | None) -> list[Valu
     return [reshape(op.graph, bias, (count,))]
 
 
-def _multiply(op: Operation, x: Value, weights: Value) -> Value:
+def _suit_hybrid_kernel(weights: Value) -> bool:
+    """A constant, symmetric int8 matrix with one scale, or one for each column."""
     quantization = weights.quantization
-    is_hybrid = (
-        x.quantization is None
-        and quantization is not None
-        and weights.constant is not None
-        and weights.dtype == np.int8
-        and weights.rank == 2
-        and quantization.axis in (None, 1)
-        and not any(quantization.zero_points)
-    )
-    y = op.graph.emit("MatMul", x, weights if is_hybrid or x.quantization else weights.as_float())
-    if (
-        is_hybrid
-        and op.options.flag("asymmetric_quantize_inputs")
-        and (node := op.graph.draft.producer(y.name))
-    ):
+    if quantization is None or weights.constant is None or weights.dtype != np.int8 or weights.rank != 2:
+        return False
+    return quantization.axis != 0 and not any(quantization.zero_points)
+
+
+def _multiply(op: Operation, x: Value, weights: Value) -> Value:
+    if x.quantization:
+        return op.graph.emit("MatMul", x, weights)
+    if not _suit_hybrid_kernel(weights):
+        return op.graph.emit("MatMul", x, weights.as_float())
+    y = op.graph.emit("MatMul", x, weights)
+    if op.options.flag("asymmetric_quantize_inputs") and (node := op.graph.draft.producer(y.name)):
         node.metadata_props.add(key="asymmetric_inputs", value="true")
     return y
 

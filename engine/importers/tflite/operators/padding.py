@@ -1,10 +1,11 @@
 """Explicit padding."""
 
+from tflite import MirrorPadMode
+
 from engine.importers.tflite.layout import END, concatenate, cut, pad, ready_for, reshape
 from engine.importers.tflite.operation import Operation, Rule
 from engine.importers.tflite.sizes import Size, known
 from engine.importers.tflite.values import Malformed, Value, show
-from tflite import MirrorPadMode
 
 
 def _amounts(op: Operation) -> list[tuple[Size, Size]]:

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from tflite import ActivationFunctionType
 
 from engine.importers.tflite.graph import Graph
 from engine.importers.tflite.layout import squeeze
@@ -14,7 +15,6 @@ from engine.importers.tflite.operation import Operation, Rule
 from engine.importers.tflite.operators.activations import IN_CELLS, fused_activation
 from engine.importers.tflite.sizes import join, size_of
 from engine.importers.tflite.values import FLOAT32, Malformed, Unsupported, Value, constant, ints, show
-from tflite import ActivationFunctionType
 
 Weights = dict[str, NDArray[Any]]
 

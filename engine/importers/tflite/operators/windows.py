@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
+from tflite import Padding
+
 from engine.importers.tflite.operation import Operation
 from engine.importers.tflite.sizes import Size, known, size_of
 from engine.importers.tflite.values import Malformed, Value, show
-from tflite import Padding
 
 
 def is_same(op: Operation) -> bool:
