@@ -10,6 +10,7 @@ from fastapi.responses import RedirectResponse
 from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 from starlette.routing import Match
+from starlette.types import ASGIApp
 
 from service.core import Service
 from service.errors import MalformedRequest, NotFound, as_problem, quoted
@@ -48,7 +49,11 @@ def create_api() -> FastAPI:
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
         redirect_slashes=False,
         generate_unique_id_function=lambda route: route.name,
-        exception_handlers={HTTPException: _routing_error, RequestValidationError: _parameter_error},
+        exception_handlers={
+            HTTPException: _routing_error,
+            RequestValidationError: _parameter_error,
+            Exception: _pass_on,
+        },
         lifespan=_lifespan,
     )
     for module in (optimize, infer, networks, status, protocol_infer, protocol_models):
@@ -58,11 +63,10 @@ def create_api() -> FastAPI:
     return app
 
 
-def create_app(service: Service, request_log: JsonLog | None = None) -> FastAPI:
-    app = create_api()
-    app.state.service = service
-    app.add_middleware(Gateway, service=service, inference_routes=_INFERENCE_ROUTES, request_log=request_log)
-    return app
+def create_app(service: Service, request_log: JsonLog | None = None) -> ASGIApp:
+    api = create_api()
+    api.state.service = service
+    return Gateway(api, service, _INFERENCE_ROUTES, request_log)
 
 
 @asynccontextmanager
@@ -76,6 +80,11 @@ async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
 
 async def _front_page() -> Response:
     return RedirectResponse("docs")
+
+
+async def _pass_on(request: Request, error: Exception) -> Response:
+    """To the gateway, before Starlette can answer with a plain-text 500."""
+    raise error
 
 
 async def _routing_error(request: Request, error: HTTPException) -> Response:

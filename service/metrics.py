@@ -1,10 +1,15 @@
 """Prometheus metrics. No label takes its value from a client, so the number of series is bounded."""
 
+from bisect import bisect_left
 from collections import Counter as Tally
+from collections import defaultdict
 from collections.abc import Callable, Iterable
+from itertools import accumulate
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollector, generate_latest
+from prometheus_client.core import HistogramMetricFamily
 from prometheus_client.metrics import disable_created_metrics
+from prometheus_client.registry import Collector
 
 from engine.description import LayerInfo
 from service.schemas import Health
@@ -26,6 +31,32 @@ _GAUGES: dict[str, tuple[str, Callable[[Health], float]]] = {
     "store_up": ("1 if the store answered the last poll", lambda h: h.store.available),
     "ready": ("1 if the readiness probe passes", lambda h: h.ready),
 }
+
+
+class Histograms(Collector):
+    """A histogram for each value of one label. The library's own takes a lock and a scan to observe."""
+
+    def __init__(self, name: str, meaning: str, bounds: tuple[float, ...], label: str | None) -> None:
+        self._name, self._meaning, self._bounds = f"narrowcast_{name}", meaning, bounds
+        self._labels = [label] if label else []
+        # A count for each bucket and for beyond the last, and then the sum.
+        self._series: defaultdict[str, list[float]] = defaultdict(lambda: [0] * (len(bounds) + 2))
+        if label is None:
+            self._series[""] = [0] * (len(bounds) + 2)
+
+    def observe(self, value: float, label: str = "") -> None:
+        series = self._series[label]
+        series[bisect_left(self._bounds, value)] += 1
+        series[-1] += value
+
+    def collect(self) -> Iterable[HistogramMetricFamily]:
+        family = HistogramMetricFamily(self._name, self._meaning, labels=self._labels)
+        edges = [*map(str, map(float, self._bounds)), "+Inf"]
+        for label, (*counts, total) in list(self._series.items()):
+            family.add_metric(
+                [label] if self._labels else [], list(zip(edges, accumulate(counts), strict=True)), total
+            )
+        return [family]
 
 
 class Metrics:
@@ -73,10 +104,11 @@ class Metrics:
     def _gauge(self, name: str, meaning: str, *labels: str) -> Gauge:
         return Gauge(name, meaning, labels, namespace="narrowcast", registry=self._registry)
 
-    def _histogram(self, name: str, meaning: str, buckets: tuple[float, ...], *labels: str) -> Histogram:
-        return Histogram(
-            name, meaning, labels, namespace="narrowcast", registry=self._registry, buckets=buckets
-        )
+    def _histogram(
+        self, name: str, meaning: str, bounds: tuple[float, ...], label: str | None = None
+    ) -> Histograms:
+        self._registry.register(histograms := Histograms(name, meaning, bounds, label))
+        return histograms
 
 
 def totals(counter: Counter, by: str = "") -> Tally[str]:

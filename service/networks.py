@@ -40,14 +40,11 @@ class Networks:
 
     async def optimize(self, upload: Upload, progress: Progress | None = None) -> Network:
         wanted = network_id(upload.files, upload.options.changed())
-        built = await self.builder.ensure(wanted, upload, progress)
         try:
-            return await self._publish(wanted, upload.name, built)
+            return await self._build_and_publish(wanted, upload, progress)
         except NotFound:
             # A delete came between. The upload is still here, so it creates the network again.
-            return await self._publish(
-                wanted, upload.name, await self.builder.ensure(wanted, upload, progress)
-            )
+            return await self._build_and_publish(wanted, upload, progress)
 
     async def describe(self, ref: str) -> Network:
         target = await self.resolve(ref)
@@ -108,14 +105,14 @@ class Networks:
         if deleted_id not in self.registry.network_ids():
             await asyncio.to_thread(self.cache.discard, deleted_id)
 
-    async def _publish(self, built_id: str, name: str | None, built: Built) -> Network:
-        target = self.registry.resolve(built_id)
-        if name is not None:
-            if self._is_serving(name) and self.pool.has_room_for(
-                built.description.summary.weight_bytes_after
-            ):
+    async def _build_and_publish(self, wanted: str, upload: Upload, progress: Progress | None) -> Network:
+        built = await self.builder.ensure(wanted, upload, progress)
+        target = self.registry.resolve(wanted)
+        if (name := upload.name) is not None:
+            has_room = self.pool.has_room_for(built.description.summary.weight_bytes_after)
+            if has_room and self._is_serving(name) and wanted not in self.pool.loaded():
                 await self.pool.load(target.record)  # Load fully, then swap: live traffic never waits.
-            target = await asyncio.to_thread(self.registry.publish, name, built_id)
+            target = await asyncio.to_thread(self.registry.publish, name, wanted)
         return self._document(target, built)
 
     def _is_serving(self, name: str) -> bool:

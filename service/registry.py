@@ -53,21 +53,13 @@ class Registry:
         # Both are replaced, never changed, so that the event loop reads them without the lock.
         self._records: dict[str, Record | _Unreadable] = {}
         self._names: dict[str, _History] = {}
+        self._resolved: dict[str, Target] = {}
 
     def resolve(self, ref: str) -> Target:
-        if is_network_id(ref):
-            return Target(self._record(ref))
-        wanted = parse_name_ref(ref)
-        live = self._names.get(wanted.name, _NO_HISTORY).live
-        if not live:
-            raise NotFound(f"there is no network {quoted(ref)}.{did_you_mean(wanted.name, self.names())}")
-        number = max(live) if wanted.version is None else wanted.version
-        if (network_id := live.get(number)) is None:
-            versions = ", ".join(map(str, sorted(live)[-20:]))
-            raise NotFound(f'"{wanted.name}" has no version {number}. It has {versions}.')
-        if isinstance(network_id, _Unreadable):
-            raise UnreadableDocument(network_id.why)
-        return Target(self._record(network_id), wanted.name, number)
+        resolved = self._resolved  # Taken first: a change meanwhile then discards what is added to it.
+        if (target := resolved.get(ref)) is None:
+            target = resolved[ref] = self._look_up(ref)
+        return target
 
     def network_ids(self) -> set[str]:
         return set(self._records)
@@ -179,6 +171,21 @@ class Registry:
             self._reread(network_id)
             return record
 
+    def _look_up(self, ref: str) -> Target:
+        if is_network_id(ref):
+            return Target(self._record(ref))
+        wanted = parse_name_ref(ref)
+        live = self._names.get(wanted.name, _NO_HISTORY).live
+        if not live:
+            raise NotFound(f"there is no network {quoted(ref)}.{did_you_mean(wanted.name, self.names())}")
+        number = max(live) if wanted.version is None else wanted.version
+        if (network_id := live.get(number)) is None:
+            versions = ", ".join(map(str, sorted(live)[-20:]))
+            raise NotFound(f'"{wanted.name}" has no version {number}. It has {versions}.')
+        if isinstance(network_id, _Unreadable):
+            raise UnreadableDocument(network_id.why)
+        return Target(self._record(network_id), wanted.name, number)
+
     def _record(self, network_id: str) -> Record:
         entry = self._records.get(network_id)
         if entry is None:
@@ -199,6 +206,7 @@ class Registry:
             self._records = self._records | {network_id: entry}
         elif network_id in self._records:
             self._records = {key: kept for key, kept in self._records.items() if key != network_id}
+        self._resolved = {}
         return entry is not None
 
     def _history(self, name: str) -> _History:
@@ -210,6 +218,7 @@ class Registry:
         for entry in entries:
             by_name[entry.name].append(entry)
         self._names = self._names | {name: self._merged(name, found) for name, found in by_name.items()}
+        self._resolved = {}
 
     def _merged(self, name: str, entries: list[VersionEntry]) -> _History:
         known = self._names.get(name, _NO_HISTORY)

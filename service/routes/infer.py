@@ -10,7 +10,7 @@ from service.serving.inference import BULKY_BYTES
 from service.storage.records import Record
 from service.web.exchange import CurrentExchange, parse_body
 from service.web.openapi import json_body, with_example
-from service.web.replies import JSON, errors
+from service.web.replies import JSON, BytesReply, errors
 from service.wire.documents import dump_json, parse_request
 from service.wire.values import decode_inputs, encode_value
 
@@ -35,6 +35,7 @@ async def infer(exchange: CurrentExchange) -> Response:
     call = Call(
         decode=partial(decode_inputs, request.inputs),
         bulky=len(body) > BULKY_BYTES,
+        crowded=exchange.crowded,
         outputs=tuple(dict.fromkeys(request.outputs)) if request.outputs else None,
         profile=request.profile,
         debug=request.debug,
@@ -42,9 +43,8 @@ async def infer(exchange: CurrentExchange) -> Response:
     )
     record = (await service.networks.resolve(request.network)).record
     exchange.network_id = record.network_id
-    return Response(
-        await service.inference.run(record, call, partial(_encode, record, request)), media_type=JSON
-    )
+    reply = await service.inference.run(record, call, partial(_encode, record, request))
+    return BytesReply(reply, JSON.encode())
 
 
 def _encode(record: Record, request: InferRequest, outcome: Outcome) -> bytes:

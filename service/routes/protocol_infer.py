@@ -15,7 +15,7 @@ from service.serving.calls import Call, Outcome
 from service.serving.inference import BULKY_BYTES
 from service.web.exchange import CurrentExchange, Exchange, parse_body
 from service.web.openapi import json_body, with_example
-from service.web.replies import JSON, errors
+from service.web.replies import JSON, BytesReply, errors
 from service.wire import protocol
 from service.wire.documents import parse_request
 from service.wire.protocol_schemas import V2InferReply, V2InferRequest
@@ -24,7 +24,7 @@ router = APIRouter(tags=["Open Inference Protocol"])
 
 LATEST_PATH = "/v2/models/{name}/infer"
 VERSION_PATH = "/v2/models/{name}/versions/{version}/infer"
-_HEADER_LENGTH = "inference-header-content-length"
+_HEADER_LENGTH = b"inference-header-content-length"
 _BINARY = "application/octet-stream"
 _RAW_REQUEST = V2InferRequest(inputs=[], parameters={"binary_data_output": True})
 _COMPRESSORS: dict[str, Callable[[bytes], bytes]] = {
@@ -76,7 +76,7 @@ async def _infer(exchange: Exchange, name: str, version: str | None) -> Response
             else None,
             timeout_seconds=protocol.timeout_seconds(request.parameters),
         )
-    call.bulky = len(body) > BULKY_BYTES
+    call.bulky, call.crowded = len(body) > BULKY_BYTES, exchange.crowded
     # Again, since the name may have moved on while the body arrived.
     target = await resolve_model(service, name, version)
     exchange.network_id = target.record.network_id
@@ -90,7 +90,7 @@ async def _infer(exchange: Exchange, name: str, version: str | None) -> Response
 
 
 def _json_length(exchange: Exchange, body_bytes: int) -> int | None:
-    text = exchange.header(_HEADER_LENGTH.encode())
+    text = exchange.header(_HEADER_LENGTH)
     if not text:
         return None
     if not (text.isascii() and text.isdigit() and len(text) < 20 and int(text) <= body_bytes):
@@ -102,8 +102,9 @@ def _json_length(exchange: Exchange, body_bytes: int) -> int | None:
 
 def _reply(header: bytes, blobs: list[bytes], accept_encoding: str) -> Response:
     content = b"".join([header, *blobs])
-    headers = {_HEADER_LENGTH: str(len(header))} if blobs else {}
+    headers = [(_HEADER_LENGTH, b"%d" % len(header))] if blobs else []
     # HTTP libraries list several encodings unasked, and tensors barely shrink. A lone one is a request.
     if compress := _COMPRESSORS.get(accept_encoding):
-        content, headers["content-encoding"] = compress(content), accept_encoding
-    return Response(content, headers=headers, media_type=_BINARY if blobs else JSON)
+        content = compress(content)
+        headers.append((b"content-encoding", accept_encoding.encode()))
+    return BytesReply(content, (_BINARY if blobs else JSON).encode(), *headers)

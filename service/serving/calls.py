@@ -19,6 +19,8 @@ class Call:
     """Makes the feed, given the network's inputs."""
     bulky: bool = False
     """Whether decoding takes too long for the event loop."""
+    crowded: bool = False
+    """Whether other requests may be waiting on the event loop."""
     outputs: tuple[str, ...] | None = None
     profile: bool = False
     debug: bool = False

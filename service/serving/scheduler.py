@@ -34,6 +34,8 @@ class _Ticket:
     answer: "asyncio.Future[Outcome] | None" = None
     run: "_Run | None" = None
     abandoned: bool = False
+    outcome: Outcome | None = None
+    """Of a batch that ran on the event loop."""
 
 
 @dataclass(slots=True)
@@ -65,6 +67,7 @@ class Scheduler:
         self._batches = network.batching.safe and network.predictable
         self._lock = threading.Lock()
         self._queue: deque[_Ticket] = deque()
+        self._caught_up: deque[_Ticket] = deque()
         self._workers = 0
         self._quick: dict[batching.Shapes, int] = {}
 
@@ -78,11 +81,15 @@ class Scheduler:
         ticket = _Ticket(
             call, feed, queued_ns, batching.shapes_of(feed) if plain and self._predictable else None
         )
-        if ticket.shapes in self._quick and not self._workers and (outcome := self._run_on_loop(ticket)):
-            return outcome
-        if plain and self._batches and (rows := batching.rows_of(feed)):
+        quick = ticket.shapes in self._quick and not self._workers
+        if (call.crowded or not quick) and plain and self._batches and (rows := batching.rows_of(feed)):
             ticket.rows, ticket.batch_key = rows, (batching.row_shapes(feed), call.outputs)
-        ticket.answer = self._loop.create_future()
+        if quick:
+            if ticket.batch_key is not None:
+                await self._merge_on_loop(ticket)
+            if outcome := ticket.outcome or self._run_on_loop(ticket):
+                return outcome
+        ticket.answer, ticket.run = self._loop.create_future(), None
         with self._lock:
             self._queue.append(ticket)
             if self._workers < self._settings.runs_per_network:
@@ -100,6 +107,15 @@ class Scheduler:
             if ticket.answer.cancelled():
                 self._abandon(ticket)
             ticket.answer = None  # An exception in it would otherwise hold the feed in a cycle.
+
+    async def _merge_on_loop(self, ticket: _Ticket) -> None:
+        """Lets the requests that the loop has read already catch up. The first to go on runs them all."""
+        self._caught_up.append(ticket)
+        await asyncio.sleep(0)
+        while self._caught_up:
+            batch = self._take_batch(self._caught_up)
+            for member, outcome in zip(batch, self._run_together(batch) or (), strict=False):
+                member.outcome = outcome
 
     def _run_on_loop(self, ticket: _Ticket) -> Outcome | None:
         """None after an overflow: loading the float32 network is no work for the event loop."""
@@ -124,7 +140,7 @@ class Scheduler:
 
     def _work(self) -> None:
         """One batch, then back in line, so that a busy network cannot keep a thread from the others."""
-        batch = self._take_batch()
+        batch = self._take_batch(self._queue)
         merged = self._run_together(batch)
         results: Sequence[Outcome | Exception] = merged or [self._run_alone(ticket) for ticket in batch]
         with self._lock:
@@ -134,21 +150,21 @@ class Scheduler:
                 self._workers -= 1
         self._loop.call_soon_threadsafe(_deliver, batch, results)
 
-    def _take_batch(self) -> list[_Ticket]:
+    def _take_batch(self, queue: deque[_Ticket]) -> list[_Ticket]:
         with self._lock:
-            if not self._queue:
+            if not queue:
                 return []
-            batch = [self._queue.popleft()]
+            batch = [queue.popleft()]
             if batch[0].batch_key is None:
                 return batch
             room = self._settings.max_batch_rows - batch[0].rows
-            for _ in range(len(self._queue)):
-                ticket = self._queue.popleft()
+            for _ in range(len(queue)):
+                ticket = queue.popleft()
                 if ticket.batch_key == batch[0].batch_key and ticket.rows <= room:
                     batch.append(ticket)
                     room -= ticket.rows
                 else:
-                    self._queue.append(ticket)
+                    queue.append(ticket)
             return batch
 
     def _run_together(self, batch: list[_Ticket]) -> list[Outcome] | None:

@@ -4,6 +4,7 @@ import hashlib
 import hmac
 from collections.abc import Mapping
 from enum import IntEnum
+from functools import lru_cache
 
 from service.errors import Forbidden, Unauthorized, quoted
 from service.settings import Settings, is_loopback
@@ -11,7 +12,6 @@ from service.settings import Settings, is_loopback
 PROBES = frozenset({"/health/live", "/health/ready", "/v2/health/live", "/v2/health/ready"})
 STATIC_PREFIX = "/static/"
 _PAGES = frozenset({"/", "/docs", "/openapi.json", "/favicon.ico"})
-_READS = ("GET", "HEAD")
 
 
 class Role(IntEnum):
@@ -21,7 +21,7 @@ class Role(IntEnum):
 
 
 def role_needed(method: str, path: str) -> Role:
-    if method in _READS:
+    if method == "GET":
         if path in PROBES or path in _PAGES or path.startswith(STATIC_PREFIX):
             return Role.ANYONE
         return Role.FULL if path.startswith("/networks/") and "/model.onnx" in path else Role.INFER
@@ -45,7 +45,7 @@ class Access:
     def check(self, method: str, path: str, headers: Mapping[bytes, bytes]) -> None:
         if self._checks_host:
             self._check_host(headers.get(b"host", b"localhost").decode("latin-1"))
-        if method not in _READS and b"origin" in headers:
+        if method != "GET" and b"origin" in headers:
             _check_origin(headers)
         if self._keys and (needed := role_needed(method, path)) > Role.ANYONE:
             self._check_key(headers.get(b"authorization", b""), needed)
@@ -84,6 +84,7 @@ def _digest(key: bytes) -> bytes:
     return hashlib.sha256(key).digest()
 
 
+@lru_cache(maxsize=16)
 def _host_name(host: str) -> str:
     host = host.lower()
     return host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]

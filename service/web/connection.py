@@ -1,12 +1,17 @@
 """uvicorn's HTTP/1.1 connection, with limits on what happens before a request reaches the application."""
 
 import asyncio
+from typing import cast
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from service.errors import MalformedRequest, as_problem
 
 MAX_HEADER_BYTES = 64 << 10
+BODY_ARRIVED = "narrowcast.body_arrived"
+"""In a request's scope once one `receive` will give all the rest of its body."""
+CROWDED = "narrowcast.crowded"
+"""In a request's scope: whether other requests were in progress when it arrived."""
 
 
 class Connection(HttpToolsProtocol):
@@ -33,6 +38,11 @@ class Connection(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         self._header_bytes = None
         super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        super().on_message_complete()
+        scope = cast(dict[str, object], self.scope)
+        scope[BODY_ARRIVED], scope[CROWDED] = True, len(self.tasks) > 1
 
     def send_400_response(self, msg: str) -> None:
         body = as_problem(MalformedRequest(f"the request cannot be read: {msg}")).model_dump_json().encode()

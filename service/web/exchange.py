@@ -6,11 +6,12 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Annotated, TypeVar
 
 from fastapi import Depends, Request
-from starlette.types import Receive
+from starlette.types import Receive, Scope
 
 from service.core import Service
 from service.errors import MalformedRequest, over_limit, quoted
 from service.serving.inference import BULKY_BYTES
+from service.web.connection import BODY_ARRIVED, CROWDED
 
 SCOPE_KEY = "narrowcast.exchange"
 _INFLATE_STEP_BYTES = 1 << 20
@@ -18,15 +19,20 @@ Parsed = TypeVar("Parsed")
 
 
 class Exchange:
-    __slots__ = ("_receive", "error_code", "headers", "held_bytes", "network_id", "service")
+    __slots__ = ("_receive", "_scope", "error_code", "headers", "held_bytes", "network_id", "service")
 
-    def __init__(self, service: Service, headers: dict[bytes, bytes], receive: Receive) -> None:
+    def __init__(self, service: Service, scope: Scope, receive: Receive) -> None:
         self.service = service
-        self.headers = headers
+        self.headers: dict[bytes, bytes] = dict(scope["headers"])
         self.held_bytes = 0
         self.network_id: str | None = None
         self.error_code: str | None = None
+        self._scope = scope
         self._receive = receive
+
+    @property
+    def crowded(self) -> bool:
+        return bool(self._scope.get(CROWDED))
 
     def header(self, name: bytes) -> str:
         return self.headers.get(name, b"").decode("latin-1")
@@ -40,14 +46,12 @@ class Exchange:
 
     async def body(self) -> bytes:
         """The whole body, inflated. It counts against the server's buffer until the reply is sent."""
-        admission = self.service.admission
-        admission.check_bytes(self.announced_bytes("max_body_bytes"))
-        chunks = []
-        async for chunk in self.chunks("max_body_bytes"):
-            admission.hold_bytes(len(chunk))
-            self.held_bytes += len(chunk)
-            chunks.append(chunk)
-        return b"".join(chunks)
+        announced = self.announced_bytes("max_body_bytes")
+        if announced and BODY_ARRIVED in self._scope and b"content-encoding" not in self.headers:
+            # The usual case, which needs no timer and no counting.
+            return self._held((await self._receive()).get("body", b""))
+        self.service.admission.check_bytes(announced)
+        return b"".join([self._held(chunk) async for chunk in self.chunks("max_body_bytes")])
 
     async def chunks(self, setting: str) -> AsyncIterator[bytes]:
         """The body as it arrives, inflated, up to the number of bytes in the named setting."""
@@ -69,6 +73,11 @@ class Exchange:
                     raise over_limit("the body's inflated size in bytes", limit, setting)
                 yield piece
                 await asyncio.sleep(0)
+
+    def _held(self, chunk: bytes) -> bytes:
+        self.service.admission.hold_bytes(len(chunk))
+        self.held_bytes += len(chunk)
+        return chunk
 
     async def _next_chunk(self) -> tuple[bytes, bool]:
         patience = self.service.settings.stall_timeout_seconds

@@ -1,12 +1,13 @@
 """What happens around every request: its id, access, admission, the error shape, metrics and the log."""
 
+import asyncio
 import itertools
 import re
 import secrets
 from collections.abc import Awaitable, Callable, Sequence
 from time import perf_counter
 
-from prometheus_client import Counter, Histogram
+from prometheus_client import Counter
 from starlette.responses import Response
 from starlette.routing import compile_path
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -26,7 +27,7 @@ _MONITORING = PROBES | {"/health", "/metrics"}
 
 
 class Gateway:
-    """ASGI middleware.
+    """Wraps the FastAPI application.
 
     It calls the inference handlers itself, with the exchange and the path's parameters: FastAPI's routing
     and dependency solving would take longer than a small network does.
@@ -46,15 +47,17 @@ class Gateway:
         self._request_log = request_log
         self._id_prefix = secrets.token_hex(6)
         self._id_counter = itertools.count(1)
-        self._series: dict[tuple[str, str], tuple[Counter, Histogram]] = {}
+        self._counters: dict[tuple[str, str], Counter] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
         started = perf_counter()
+        if scope["method"] == "HEAD":
+            scope = {**scope, "method": "GET"}  # A copy, so that uvicorn still drops the body.
         method, path, admission = scope["method"], scope["path"], self._service.admission
-        exchange = scope[SCOPE_KEY] = Exchange(self._service, dict(scope["headers"]), receive)
+        exchange = scope[SCOPE_KEY] = Exchange(self._service, scope, receive)
         request_id = self._request_id(exchange)
         route, handler, parameters = self._match_inference(method, path)
         status = 0
@@ -89,18 +92,30 @@ class Gateway:
             logs.request_id.reset(context)
             admission.requests -= counted
             admission.release_bytes(exchange.held_bytes)
-            seconds = perf_counter() - started
-            if handler:
-                self._service.traffic.record(seconds, succeeded=status == 200)
-            self._count(route or getattr(scope.get("route"), "path", "other"), exchange.error_code, seconds)
-            if self._request_log and (counted or status != 200):
-                fields = {"request_id": request_id, "method": method, "path": path[:200], "status": status}
-                fields |= {
-                    "ms": round(seconds * 1e3, 3),
-                    "code": exchange.error_code,
-                    "network_id": exchange.network_id,
-                }
-                self._request_log.add("info", "request", fields)
+            # The loop sends the reply only when this returns, so the bookkeeping comes after that.
+            asyncio.get_running_loop().call_soon(
+                self._account, scope, request_id, route, status, perf_counter() - started
+            )
+
+    def _account(
+        self, scope: Scope, request_id: str, inference_route: str | None, status: int, seconds: float
+    ) -> None:
+        exchange: Exchange = scope.pop(SCOPE_KEY)
+        if inference_route:
+            self._service.traffic.record(seconds, succeeded=status == 200)
+        route: str = inference_route or getattr(scope.get("route"), "path", "other")
+        self._count(route, exchange.error_code, seconds)
+        if self._request_log and (status != 200 or scope["path"] not in _MONITORING):
+            fields = {
+                "request_id": request_id,
+                "method": scope["method"],
+                "path": scope["path"][:200],
+                "status": status,
+                "ms": round(seconds * 1e3, 3),
+                "code": exchange.error_code,
+                "network_id": exchange.network_id,
+            }
+            self._request_log.add("info", "request", fields)
 
     def _match_inference(
         self, method: str, path: str
@@ -119,11 +134,7 @@ class Gateway:
 
     def _count(self, route: str, error_code: str | None, seconds: float) -> None:
         labels = (route, error_code or "ok")
-        if (series := self._series.get(labels)) is None:
-            metrics = self._service.metrics
-            series = self._series[labels] = (
-                metrics.requests.labels(*labels),
-                metrics.request_seconds.labels(route),
-            )
-        series[0].inc()
-        series[1].observe(seconds)
+        if (counter := self._counters.get(labels)) is None:
+            counter = self._counters[labels] = self._service.metrics.requests.labels(*labels)
+        counter.inc()
+        self._service.metrics.request_seconds.observe(seconds, route)

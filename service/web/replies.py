@@ -33,6 +33,17 @@ _HEADERS_BY_STATUS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": 
 JSON = "application/json"
 
 
+class BytesReply(Response):
+    """For inference, where even Starlette's way of preparing headers shows."""
+
+    background = None
+
+    def __init__(self, body: bytes, media_type: bytes, *headers: tuple[bytes, bytes]) -> None:
+        self.status_code = 200
+        self.body = body
+        self.raw_headers = [(b"content-length", b"%d" % len(body)), (b"content-type", media_type), *headers]
+
+
 def document_reply(
     document: BaseModel, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:

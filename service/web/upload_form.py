@@ -128,6 +128,8 @@ class _MultipartReader:
 
     def _end_part(self) -> None:
         if self._part in _TEXT_PARTS:
+            if self._filename and not self._text.strip():
+                raise engine.InvalidOptions(f'the "{self._part}" file {quoted(self._filename)} is empty.')
             self._form.add_text(self._part, bytes(self._text))
         elif self._writer is not None:
             blob, self._writer = self._writer.close(), None

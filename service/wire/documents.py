@@ -35,6 +35,12 @@ def parse_json(text: bytes, max_depth: int, what: str = "the body") -> Any:
         json.dumps(document, ensure_ascii=False).encode()  # It also takes lone surrogates; this does not.
     except UnicodeError:
         raise MalformedRequest(f"{what} is not valid Unicode. Send JSON as UTF-8.") from None
+    except json.JSONDecodeError as error:
+        found = error.doc[error.pos : error.pos + 20]
+        raise MalformedRequest(
+            f"{what} is not valid JSON: {error.msg.removesuffix(' at')} at line {error.lineno} column "
+            f"{error.colno}, where it {f'reads {found!r}' if found else 'ends'}."
+        ) from None
     except (ValueError, RecursionError) as error:
         raise MalformedRequest(f"{what} is not valid JSON: {error!s:.200}.") from None
     return document

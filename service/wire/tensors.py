@@ -1,6 +1,8 @@
 """One tensor's elements as a flat JSON list or as little-endian bytes. Both protocols use these."""
 
 import math
+import struct
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,7 @@ from engine.feeds import convert_tensor
 from service.errors import quoted
 
 _MAX_RANK = 32
+_STRUCT_CODES = {"float32": "f", "int64": "q", "int32": "i", "uint8": "B"}
 
 
 def check_shape(label: str, shape: object) -> list[int]:
@@ -23,7 +26,30 @@ def check_shape(label: str, shape: object) -> list[int]:
 
 
 def from_list(label: str, data: object, dtype: str, shape: list[int]) -> NDArray[Any]:
-    return reshaped(label, convert_tensor(label, data, dtype), shape)
+    array = packed(data, dtype)
+    return reshaped(label, convert_tensor(label, data, dtype) if array is None else array, shape)
+
+
+def packed(nested: object, dtype: str) -> NDArray[Any] | None:
+    """Well-formed lists of the commonest dtypes, several times faster than `convert_tensor` reads them.
+
+    None for anything else, which is that function's to convert or to explain. `struct` refuses all that it
+    would: fractions, values out of range, and what is no number.
+    """
+    if type(nested) is not list or dtype not in _STRUCT_CODES:
+        return None
+    flat, shape = nested, [len(nested)]
+    while flat and type(flat[0]) is list:
+        if set(map(type, flat)) != {list} or len(set(map(len, flat))) > 1 or len(shape) == _MAX_RANK:
+            return None
+        shape.append(len(flat[0]))
+        flat = flat[0] if len(flat) == 1 else list(chain.from_iterable(flat))
+    array = np.empty(shape, dtype)
+    try:
+        struct.pack_into(f"={len(flat)}{_STRUCT_CODES[dtype]}", array.data, 0, *flat)
+    except (struct.error, OverflowError):
+        return None
+    return array
 
 
 def from_bytes(label: str, raw: bytes | memoryview, dtype: str, shape: list[int]) -> NDArray[Any]:
@@ -54,9 +80,9 @@ def to_list(name: str, array: NDArray[Any], warnings: list[str]) -> object:
         return flat.tolist()
     if flat.dtype.type.__module__ != "numpy":  # bfloat16, float8, int4: orjson knows only NumPy's own.
         flat = flat.astype(np.int8 if "int" in flat.dtype.name else np.float32)
-    if flat.dtype.kind == "f" and not (finite := np.isfinite(flat)).all():
+    if flat.dtype.kind == "f" and (non_finite := flat.size - np.count_nonzero(np.isfinite(flat))):
         warnings.append(
-            f'output "{name}" has {flat.size - np.count_nonzero(finite)} values that are NaN or infinite, '
+            f'output "{name}" has {non_finite} values that are NaN or infinite, '
             "which JSON shows as null. A binary encoding keeps them."
         )
     return flat

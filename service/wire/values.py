@@ -25,7 +25,7 @@ def split_type(dtype: str) -> tuple[str, str]:
 
 
 def decode_inputs(given: Mapping[str, Any], inputs: Sequence[TensorInfo]) -> dict[str, Any]:
-    """Unwraps tensor objects. Plain lists and unknown names pass, for the network's own check."""
+    """Unwraps tensor objects. What is odd about names, shapes or lists passes, for the network's own check."""
     feed = dict(given)
     for info in inputs:
         if info.name in feed:
@@ -36,7 +36,9 @@ def decode_inputs(given: Mapping[str, Any], inputs: Sequence[TensorInfo]) -> dic
 def decode_value(label: str, value: Any, dtype: str) -> Any:
     kind, inner = split_type(dtype)
     if kind == "tensor":
-        return _decode_tensor(label, value, dtype) if isinstance(value, dict) else value
+        if isinstance(value, dict):
+            return _decode_tensor(label, value, dtype)
+        return value if (array := tensors.packed(value, dtype)) is None else array
     if kind == "optional":
         return None if value is None else decode_value(label, value, inner)
     if isinstance(value, dict) and isinstance(value.get("dtype"), str) and "data" in value:

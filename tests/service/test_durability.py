@@ -27,9 +27,9 @@ def test_a_restart_answers_from_the_cache_without_the_model_runtimes(launch, sto
     assert reply.json()["created"] == stock["dense"].model_dump(mode="json")["created"]
     assert_allclose(output(server.infer("dense", X)), models.dense_answer(), rtol=1e-5)
     assert server.metric("builds_total") == 0
-    if {layer.backend for layer in stock["dense"].layers} == {"CpuAcc"}:
-        mapped = [region.path for region in psutil.Process(server.process.pid).memory_maps()]
-        assert [path for path in mapped if "/onnx/" in path or "/onnxruntime/" in path] == []
+    mapped = " ".join(region.path for region in psutil.Process(server.process.pid).memory_maps())
+    needs_runtime = {layer.backend for layer in stock["dense"].layers} != {"CpuAcc"}
+    assert ("/onnx/" in mapped or "/onnxruntime/" in mapped) == needs_runtime
 
 
 def test_a_damaged_or_stale_cache_entry_is_rebuilt(launch, stock, data_dir):

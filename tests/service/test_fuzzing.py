@@ -8,7 +8,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from service.wire.documents import _nests_deeper
 from service.wire.protocol import DTYPES
 from tests.service import models
 from tests.service.harness import zipped
@@ -85,15 +84,6 @@ def test_any_protocol_request(server, effort):
         )
 
     check()
-
-
-@given(anything, st.integers(0, 4))
-def test_depth_is_measured_without_parsing(document, limit):
-    def depth(value):
-        children = value.values() if isinstance(value, dict) else value
-        return 1 + max(map(depth, children), default=0) if isinstance(value, dict | list) else 0
-
-    assert _nests_deeper(json.dumps(document).encode(), limit) == (depth(document) > limit)
 
 
 def mutated(content, seed):

@@ -180,6 +180,8 @@ def test_bodies_as_people_send_them(server, body, headers):
     [
         ("", {}, "empty"),
         ("{'network': 'dense'}", {}, "line 1 column 2"),
+        ("```json\n{}\n```", {}, "where it reads '```json"),
+        ('{"network": "dense"', {}, "where it ends"),
         ("[1]", {}, "JSON object"),
         ('{"inputs": {}}', {}, '"network" is missing'),
         ('{"network": "dense", "inputs": [1]}', {}, '"inputs"'),

@@ -11,6 +11,15 @@ from service.wire.protocol_schemas import V2InferReply
 from tests.service.harness import ROOT
 
 SCHEMA_FILE = ROOT / "openapi/openapi.yaml"
+SCHEMATHESIS_CONFIG = """
+# An unloaded model says with 503 that it is not ready, and a tiny timeout_ms earns a 504.
+checks.not_a_server_error.expected-statuses = ["2xx", "4xx", 503, 504]
+
+# Deleting the network of the examples would turn every later request into a 404.
+[[operations]]
+include-method = "DELETE"
+parameters = { ref = "wide" }
+"""
 
 
 def test_the_committed_schema_is_current():
@@ -50,29 +59,11 @@ def test_example_requests_are_answered_in_the_examples_form(server):
     ids=["quick", "thorough"],
 )
 def test_schemathesis_finds_no_500_and_no_reply_outside_the_schema(launch, tmp_path, effort):
-    # One upload of random bytes costs a process; test_fuzzing.py feeds that route likelier files.
-    server = launch("--build-timeout-seconds=0.01")
+    server = launch()
+    (tmp_path / "schemathesis.toml").write_text(SCHEMATHESIS_CONFIG)
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
-    command = [
-        sys.executable,
-        "-m",
-        "schemathesis.cli",
-        "run",
-        SCHEMA_FILE,
-        f"--url={server.url}",
-        f"--checks={checks}",
-    ]
-    # Deleting the network of the examples would turn every later request into a 404.
-    fixed = [
-        "--seed=1",
-        "--generation-database=none",
-        "--exclude-method=DELETE",
-        "--suppress-health-check=all",
-    ]
-    # 503 is how an unloaded model says that it is not ready.
-    (tmp_path / "schemathesis.toml").write_text(
-        'checks.not_a_server_error.expected-statuses = ["2xx", "4xx", 503]'
-    )
+    command = [sys.executable, "-m", "schemathesis.cli", "run", SCHEMA_FILE, f"--url={server.url}"]
+    fixed = [f"--checks={checks}", "--seed=1", "--generation-database=none", "--suppress-health-check=all"]
     run = subprocess.run([*command, *fixed, *effort], cwd=tmp_path, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
     assert server.metric("requests_total", outcome="ok") > 20

@@ -123,6 +123,11 @@ REFUSED = {
         "invalid_options",
         "not valid JSON",
     ),
+    "empty options file": (
+        {"model": DENSE, "parts": [("options", ("o.json", b""))]},
+        "invalid_options",
+        "empty",
+    ),
     "options a list": ({"model": DENSE, "options": "[]"}, "invalid_options", "JSON object"),
     "selector": ({"model": DENSE, "options": BF16 | {"keep_fp32": ["Rellu"]}}, "invalid_options", "Rellu"),
     "misspelt part": ({"model": DENSE, "option": "{}"}, "invalid_options", 'Did you mean "options"'),

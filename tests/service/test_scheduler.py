@@ -143,6 +143,24 @@ def test_only_a_shape_known_to_be_quick_runs_on_the_loop(network, monkeypatch, h
     assert [ran_on_loop for _, ran_on_loop in network.runs] == on_loop
 
 
+@pytest.mark.parametrize(("ids", "rows"), [([1, 2, 3], [1, 3]), ([1, 10, 3], [1, 3, 1, 1, 1])])
+def test_quick_requests_that_arrive_together_share_a_run_on_the_loop(network, monkeypatch, ids, rows):
+    monkeypatch.setattr(scheduling, "THREAD_HOP_NS", 10**12)
+    network.gate.set()
+    feeds = [lookup_feed([[each]]) for each in ids]
+
+    async def scenario(submit):
+        await submit(feeds[0])
+        return await asyncio.gather(*(submit(feed, crowded=True) for feed in feeds), return_exceptions=True)
+
+    for each, feed, result in zip(ids, feeds, scheduled(network, scenario), strict=True):
+        if each == 10:
+            assert isinstance(result, engine.InvalidInput)
+        else:
+            assert relative_error(result.outputs["y"], lookup_answer(feed)) < 0.01
+    assert network.runs == [(count, index > 0) for index, count in enumerate(rows)]
+
+
 def test_an_overflow_on_the_loop_is_rerun_off_it(network, monkeypatch):
     monkeypatch.setattr(scheduling, "THREAD_HOP_NS", 10**12)
     network.gate.set()

@@ -39,6 +39,11 @@ def test_health_and_metrics_follow_the_traffic(launch, stock):
     assert server.metric("network_memory_bytes") == health.memory.networks_bytes > 0
 
 
+def test_a_probe_may_use_head(server):
+    reply = server.http.head("/health/ready")
+    assert (reply.status_code, reply.content) == (200, b"")
+
+
 def test_no_label_comes_from_a_client(server):
     for path in ("/networks/zzz", "/zzz", "/v2/models/zzz/versions/zzz", "/jobs/zzz", "/static/docs/zzz"):
         assert_error(server.http.get(path), 404, "not_found")
