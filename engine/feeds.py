@@ -11,6 +11,9 @@ from engine.description import TensorInfo
 from engine.dtypes import Array
 from engine.errors import InvalidInput, did_you_mean
 
+_REAL = (int, float, np.integer, np.floating, np.bool_)
+_ML_DTYPES = 2  # What `isbuiltin` says of a dtype that a package registered.
+
 
 def check_feed(inputs: Sequence[TensorInfo], feed: Mapping[str, Any]) -> dict[str, Any]:
     names = [info.name for info in inputs]
@@ -52,11 +55,11 @@ def convert_tensor(label: str, value: Any, dtype: str) -> Array:
     target = dtypes.numpy_dtype(dtype)
     if dtype == "string":
         return _strings(label, value)
-    if isinstance(value, np.ndarray) and value.dtype == target:
+    if type(value) is np.ndarray and value.dtype == target:
         return value
     given = _numbers(label, value, target)
     if dtypes.is_integer(dtype) or dtype == "bool":
-        return _exact_integers(label, given, dtype, value)
+        return _exact_integers(label, given, dtype)
     converted = dtypes.convert(given, dtype)
     if target.kind != "c":
         with np.errstate(all="ignore"):
@@ -123,34 +126,44 @@ def _strings(label: str, value: Any) -> Array:
 
 
 def _numbers(label: str, value: Any, target: np.dtype[Any]) -> Array:
-    array = _array(label, value, None)
-    if array.dtype.kind == "c" and target.kind != "c":
-        raise InvalidInput(f"{label} takes real numbers, but holds complex ones.")
-    if array.dtype.kind in "biufc" and array.dtype.isbuiltin != 2:
-        return array
-    if array.dtype.isbuiltin == 2:  # One of ml_dtypes'.
-        return array.astype(np.float64)
-    for item in _array(label, value, object).reshape(-1):
-        if not isinstance(item, int | float):
-            shown = "null" if item is None else f"{item!r:.40}"
-            raise InvalidInput(f"{label} takes numbers, but holds {shown}.")
+    """An array of one of NumPy's own numeric dtypes, or of Python numbers where that would lose digits."""
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "OUSMm":
+        array = np.asarray(value)
+        if array.dtype.kind == "c" and target.kind != "c":
+            raise InvalidInput(f"{label} takes real numbers, but holds complex ones.")
+        if array.dtype.isbuiltin == _ML_DTYPES:
+            return array.astype(np.float64)
+        if array.dtype.kind != "V":
+            return array
+    # As objects first: left to guess, NumPy would pad every number to the length of one stray string.
+    array = _array(label, value, object)
+    items = array.reshape(-1)
+    types = set(map(type, items))
+    if not all(issubclass(kind, _REAL) for kind in types):
+        item = next(item for item in items if not isinstance(item, _REAL))
+        if isinstance(item, list | tuple) or np.ndim(item):
+            raise _ragged(label, value)
+        raise InvalidInput(f"{label} takes numbers, but holds {'null' if item is None else f'{item!r:.40}'}.")
     try:
-        return array.astype(np.float64)
-    except (OverflowError, TypeError, ValueError):
+        numbers = array.astype(np.float64)
+    except OverflowError:
         raise InvalidInput(f"{label} holds a number that is too large for {target.name}.") from None
+    exact = (
+        target.kind not in "iu" or not np.isfinite(numbers).all() or np.abs(numbers).max(initial=0) < 2**53
+    )
+    return numbers if exact else array
 
 
-def _exact_integers(label: str, given: Array, dtype: str, original: Any) -> Array:
+def _exact_integers(label: str, given: Array, dtype: str) -> Array:
     if given.size == 0:
         return dtypes.convert(given, dtype)
-    if given.dtype.kind == "f":
-        fractional = ~np.isfinite(given) | (given != np.floor(given))
+    if given.dtype.kind in "fO":
+        floats = given.astype(np.float64, copy=False)
+        fractional = ~np.isfinite(floats) | (floats != np.floor(floats))
         if fractional.any():
             raise InvalidInput(
-                f"{label} is {dtype}, but holds {given[fractional].flat[0]}, which is not an integer."
+                f"{label} is {dtype}, but holds {floats[fractional].flat[0]}, which is not an integer."
             )
-        if not isinstance(original, np.ndarray) and np.abs(given).max() >= 2**53:
-            given = np.array(original, object)  # Passing through float64 lost digits.
     limits = None if dtype == "bool" else ml_dtypes.iinfo(dtypes.numpy_dtype(dtype))
     low, high = (int(limits.min), int(limits.max)) if limits else (0, 1)
     for extreme in (int(given.min()), int(given.max())):
@@ -161,7 +174,7 @@ def _exact_integers(label: str, given: Array, dtype: str, original: Any) -> Arra
     return dtypes.convert(given, dtype)
 
 
-def _array(label: str, value: Any, dtype: type | None) -> Array:
+def _array(label: str, value: Any, dtype: type) -> Array:
     try:
         return np.asarray(value, dtype)
     except ValueError:

@@ -5,6 +5,7 @@ import os
 import platform
 from functools import cache
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 
 import xxhash
@@ -44,10 +45,10 @@ def _words(path: Path) -> list[str]:
 def _installation() -> str:
     # The engine's own files, not its version number: a checkout changes without a new one.
     digest = xxhash.xxh3_64()
-    package = Path(__file__).parent
-    for source in sorted(package.rglob("*")):
-        if source.suffix in (".py", ".so"):
-            digest.update(source.read_bytes())
+    for source in sorted(Path(__file__).parent.rglob("*.py")):
+        digest.update(source.read_bytes())
+    if (native := find_spec("engine.backends.cpu_acc._native")) and native.origin:
+        digest.update(Path(native.origin).read_bytes())
     digest.update(" ".join(map(version, ("numpy", "onnx", "onnxruntime"))).encode())
     return digest.hexdigest()
 

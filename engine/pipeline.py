@@ -1,11 +1,12 @@
 """From a lowered graph to a plan that runs: assign, tidy converters, partition, compile."""
 
+import copy
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
 from engine.backends.base import Partition
 from engine.errors import BuildFailed, UnsupportedLayer
-from engine.graph import Graph
+from engine.graph import Graph, Layer
 from engine.options import Options
 from engine.passes.converters import ConstantCache, insert_converters
 from engine.passes.lower import keep_in_float32, lower
@@ -14,6 +15,7 @@ from engine.placement.partition import partition
 from engine.placement.scraps import find_scraps
 from engine.plan import Plan, Stage
 from engine.report import describe_layer
+from engine.signatures import in_float32
 
 
 @dataclass(frozen=True)
@@ -33,9 +35,18 @@ class Compiler:
         self._policy = policy
         self.threads = threads
         self._constants: ConstantCache = {}
+        self._barred: dict[str, dict[str, str]] = defaultdict(dict)
+
+    def bar(self, layer: Layer, graph: Graph, reason: str) -> bool:
+        """Keeps a placed layer off its backend in later builds, if another preference would take it."""
+        others = set(self._policy.preferences) - {layer.backend, *self._barred.get(layer.name, ())}
+        if all(self._policy.backends[name].refusal(in_float32(layer), graph) for name in others):
+            return False
+        self._barred[layer.name][layer.backend] = reason
+        return True
 
     def build(self, lowered: Graph) -> Build:
-        exclusions: dict[str, dict[str, str]] = defaultdict(dict)
+        exclusions = copy.deepcopy(self._barred)
         warnings: list[str] = []
         while True:
             try:
@@ -47,7 +58,8 @@ class Compiler:
             except _CompileFailed as failure:
                 backend, layers = failure.partition.backend, failure.partition.layers
                 warnings.append(
-                    f'{backend} failed to compile the partition that starts at "{layers[0].name}", so its layers were placed again: {failure}'
+                    f'{backend} failed to compile the partition that starts at "{layers[0].name}", '
+                    f"so its layers were placed again: {failure}"
                 )
                 for layer in layers:
                     exclusions[layer.name][backend] = "it failed to compile this layer's partition"

@@ -45,7 +45,7 @@ class Guard:
     baseline: Baseline
 
     def run(self, earlier: Sequence[RaisedLayer], on_trial: Callable[[], None]) -> Outcome:
-        budget, warnings = self._budget(), []
+        budget, warnings = self._budget(), list[str]()
         verifier = Verifier(self.lowered, self.compiler, self.baseline, on_trial)
         result = verifier.measure(self._still_raised(earlier))
         if self.options.guard and self.baseline.feeds:
@@ -62,7 +62,7 @@ class Guard:
             size = f"{error:.2g}" if math.isfinite(error) else "not finite"
             warnings.append(f"the relative error on the samples is {size}, over max_error of {budget:g}.")
         warnings += [
-            f'the top choice of output "{name}" agrees with the original model\'s only {found.top1_agreement:.0%} of the time.'
+            f'output "{name}" keeps the original\'s top choice only {found.top1_agreement:.0%} of the time.'
             for name, found in outputs.items()
             if found.top1_agreement is not None and found.top1_agreement < _LOW_AGREEMENT
         ]

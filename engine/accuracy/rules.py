@@ -214,6 +214,30 @@ def _is_statistic(layer: Layer, graph: Graph) -> bool:
     )
 
 
+def log_spectra(graph: Graph, half: str) -> Findings:
+    """Rounding errs in proportion to a signal's loudest part, and a logarithm magnifies its quietest."""
+    logarithms = [(layer.inputs[0], layer.name) for layer in graph.layers if layer.kind == "Log"]
+    before = _upstream(
+        graph, logarithms, lambda layer, _: layer.kind == "Clip" or _is_linear_or_cheap(layer, graph)
+    )
+    seeds = [
+        (layer.outputs[0], f'it computes a spectrum whose quiet parts "{logarithm}" magnifies')
+        for layer, logarithm in before
+        if _takes_magnitude(layer)
+    ]
+    return _upstream(graph, seeds, _is_linear_or_cheap)
+
+
+def _is_linear_or_cheap(layer: Layer, graph: Graph) -> bool:
+    linear = layer.kind in (FULLY_CONNECTED, "Conv", "DFT", "MatMul", "STFT")
+    return linear or (_is_cheap(layer, graph) and layer.kind not in ("Clip", "Relu", "Exp"))
+
+
+def _takes_magnitude(layer: Layer) -> bool:
+    squares = layer.kind == "Mul" and layer.inputs[0] == layer.inputs[1]
+    return squares or layer.kind in ("Abs", "Pow", "ReduceL2", "ReduceSumSquare")
+
+
 def random_numbers(graph: Graph, half: str) -> Findings:
     return ((layer, "random numbers are drawn in float32") for layer in graph.layers if layer.kind in RANDOM)
 
@@ -236,6 +260,7 @@ GUARD_RULES = (
     exact_values,
     positions,
     normalizations,
+    log_spectra,
     random_numbers,
     quantized_layers,
 )

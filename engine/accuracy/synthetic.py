@@ -1,5 +1,6 @@
 """Makes up requests for a model that came without samples."""
 
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -26,6 +27,8 @@ class _Guess:
     """For every other dynamic dimension."""
     positive: bool = False
     """Floats in (0.1, 1) and integers of 1, for models that take logarithms or divide."""
+    inner_is_batch: bool = False
+    """For recurrent state, whose batch dimension lies between others."""
 
 
 _GUESSES = (
@@ -35,11 +38,14 @@ _GUESSES = (
     _Guess(3, 3),
     _Guess(1, 224),
     _Guess(1, 512),
+    _Guess(1, 512, inner_is_batch=True),
     _Guess(1, 4096),
     _Guess(1, 1),
     _Guess(1, 1, positive=True),
 )
 _LARGEST_TENSOR = 2**24
+_LARGEST_GROWTH = 2**17
+"""The most by which guessed dimensions may multiply a tensor's size."""
 
 
 def candidate_samples(graph: Graph) -> Iterator[list[dict[str, Any]]]:
@@ -49,9 +55,7 @@ def candidate_samples(graph: Graph) -> Iterator[list[dict[str, Any]]]:
     tried = set()
     for guess in _GUESSES:
         shapes = tuple(_shape(info, guess) for info in graph.inputs)
-        if (shapes, guess.positive) in tried or any(
-            np.prod(shape, dtype=float) > _LARGEST_TENSOR for shape in shapes
-        ):
+        if (shapes, guess.positive) in tried or any(map(_is_too_large, graph.inputs, shapes)):
             continue
         tried.add((shapes, guess.positive))
         random = np.random.default_rng(_SEED)
@@ -66,8 +70,13 @@ def candidate_samples(graph: Graph) -> Iterator[list[dict[str, Any]]]:
         ]
 
 
+def _is_too_large(info: TensorInfo, shape: tuple[int, ...]) -> bool:
+    fixed = math.prod(size for size in info.shape or () if isinstance(size, int))
+    return math.prod(shape) > min(_LARGEST_TENSOR, fixed * _LARGEST_GROWTH)
+
+
 def _shape(info: TensorInfo, guess: _Guess) -> tuple[int, ...]:
-    dims = [None, None] if info.shape is None else info.shape
+    dims: list[int | str | None] = [None, None] if info.shape is None else info.shape
     sizes = [
         size if isinstance(size, int) else guess.length if axis else guess.batch
         for axis, size in enumerate(dims)
@@ -75,7 +84,9 @@ def _shape(info: TensorInfo, guess: _Guess) -> tuple[int, ...]:
     for axis, size in enumerate(dims):
         if isinstance(size, str) and re.search("channel", size, re.IGNORECASE):
             sizes[axis] = 3
-        elif isinstance(size, str) and re.search("batch", size, re.IGNORECASE):
+        elif (isinstance(size, str) and re.search("batch", size, re.IGNORECASE)) or (
+            guess.inner_is_batch and not isinstance(size, int) and axis < len(dims) - 1
+        ):
             sizes[axis] = guess.batch
         elif isinstance(size, str):  # A name means one size.
             sizes[axis] = sizes[dims.index(size)]

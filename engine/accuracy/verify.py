@@ -39,7 +39,14 @@ class Verifier:
 
     def measure(self, raised: Sequence[RaisedLayer]) -> Verified:
         build = self._build({layer.name: layer.reason for layer in raised})
-        return Verified(build, self._baseline.run(build.plan), list(raised))
+        trial = self._baseline.run(build.plan)
+        # The onnx package's operators reveal what they lack only when they run.
+        for layer in build.placed.layers if trial.fault and not trial.overflowed else ():
+            fault = (trial.fault or "").removeprefix(f'layer "{layer.name}": ')
+            at_fault = layer.backend == "CpuRef" and fault != trial.fault
+            if at_fault and self._compiler.bar(layer, self._lowered, f"it failed on the samples ({fault})"):
+                return self.measure(raised)
+        return Verified(build, trial, list(raised))
 
     def guard(self, current: Verified, budget: float) -> Verified:
         """Raises layers until the samples neither come near fp16's limit nor exceed the budget."""

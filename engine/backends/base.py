@@ -46,6 +46,10 @@ class Backend(ABC):
     def refusal(self, layer: Layer, graph: Graph) -> str | None:
         """Why this backend cannot run the layer in `layer.reads` and `layer.writes`; None if it can."""
 
+    def weakness(self, layer: Layer, graph: Graph) -> str | None:
+        """Why a later preference should get a layer that this backend takes, if there is one that takes it."""
+        return None
+
     @abstractmethod
     def compile(self, partition: Partition, graph: Graph) -> Compiled: ...
 

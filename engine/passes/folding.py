@@ -139,9 +139,10 @@ class _Folder(Rewriter):
         ):
             return False
         shapes = [self.types[name].shape for name in layer.outputs]
-        if not all(shape is not None and all(isinstance(size, int) for size in shape) for shape in shapes):
+        sizes = [[size for size in shape or () if isinstance(size, int)] for shape in shapes]
+        if list(map(tuple, sizes)) != shapes:
             return False
-        growth = sum(math.prod(shape) for shape in shapes) - sum(self.constants[name].size for name in given)  # type: ignore[arg-type]
+        growth = sum(map(math.prod, sizes)) - sum(self.constants[name].size for name in given)
         if growth > _LARGEST_GROWTH or any(
             self.types[name].dtype == "string" for name in (*given, *layer.outputs)
         ):

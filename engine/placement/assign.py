@@ -82,26 +82,41 @@ class _Assigner:
         self._failures: list[str] = []
 
     def place(self, layer: Layer, candidates: Iterable[str | None]) -> Layer:
-        refusals = []
+        refusals: list[str] = []
+        last_resort = None
         for name in dict.fromkeys(filter(None, candidates)):
-            if name not in self._policy.backends:
-                refusals.append(f"{name} is unavailable: {self._policy.unavailable[name]}")
+            placed, refusal = self._offer(layer, name)
+            if placed is None:
+                refusals.append(refusal)
                 continue
-            if excluded := self._exclusions.get(layer.name, {}).get(name):
-                refusals.append(f"{name}: {excluded}")
-                continue
-            backend = self._policy.backends[name]
-            refusal = backend.refusal(layer, self._graph)
-            if refusal is None:
-                return replace(layer, backend=name).because(*refusals)
-            refusals.append(f"{name}: {refusal}")
-            wide = in_float32(layer)
-            if not layer.is_converter and not is_plain(layer) and backend.refusal(wide, self._graph) is None:
-                refusals[-1] += ", so it runs this layer in float32"
-                return replace(wide, backend=name, fell_back=True).because(*refusals)
+            placed = placed.because(*refusals, *filter(None, [refusal]))
+            weakness = self._policy.backends[name].weakness(placed, self._graph)
+            if weakness is None or name == self._policy.pin(layer):
+                return placed
+            last_resort = last_resort or placed
+            refusals.append(f"{name}: {weakness}")
+        if last_resort:
+            return last_resort
         signature = f"{', '.join(filter(None, layer.reads))} to {', '.join(filter(None, layer.writes))}"
         self._failures.append(f'"{layer.name}" ({layer.op}, {signature}): {"; ".join(refusals)}')
         return layer
+
+    def _offer(self, layer: Layer, name: str) -> tuple[Layer | None, str]:
+        """The layer as the backend takes it, if it does; and why it did not take it as typed."""
+        if name not in self._policy.backends:
+            return None, f"{name} is unavailable: {self._policy.unavailable[name]}"
+        if excluded := self._exclusions.get(layer.name, {}).get(name):
+            return None, f"{name}: {excluded}"
+        backend = self._policy.backends[name]
+        refusal = backend.refusal(layer, self._graph)
+        if refusal is None:
+            return replace(layer, backend=name), ""
+        wide = in_float32(layer)
+        if layer.is_converter or is_plain(layer) or backend.refusal(wide, self._graph):
+            return None, f"{name}: {refusal}"
+        return replace(
+            wide, backend=name, fell_back=True
+        ), f"{name}: {refusal}, so it runs this layer in float32"
 
     def finish(self, layers: Iterable[Layer]) -> Graph:
         if self._failures:

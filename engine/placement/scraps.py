@@ -19,7 +19,7 @@ def find_scraps(placed: Graph, policy: Policy) -> dict[str, dict[str, str]]:
     """Exclusions for the layers that should move."""
     if not policy.may_move_for_speed or not {_FAST, _BROAD} <= {layer.backend for layer in placed.layers}:
         return {}
-    scraps = {}
+    scraps: dict[str, dict[str, str]] = {}
     for part in partition(placed):
         if part.backend == _FAST and all(_may_move(layer, placed, policy) for layer in part.layers):
             scraps |= {layer.name: {_FAST: _REASON} for layer in part.layers}
@@ -33,4 +33,5 @@ def _may_move(layer: Layer, graph: Graph, policy: Policy) -> bool:
     weights = graph.constants.get(layer.inputs[WEIGHTS]) if layer.kind == FULLY_CONNECTED else None
     if weights is not None and weights.size >= _WORTHWHILE_WEIGHTS:
         return False
-    return policy.backends[_BROAD].refusal(in_float32(layer), graph) is None
+    broad, wide = policy.backends[_BROAD], in_float32(layer)
+    return not (broad.refusal(wide, graph) or broad.weakness(wide, graph))

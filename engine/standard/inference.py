@@ -32,15 +32,17 @@ def infer_outputs(
     }
     schema = find_schema(layer, opsets)
     fault = "its output types are not defined"
-    # A branch that never runs may be ill-shaped for these inputs, so a subgraph is given dtypes alone.
-    if layer.has_subgraph:
-        inputs, small = _without_shapes(inputs), {}
-    try:
-        outputs = _ask_onnx(schema, layer, inputs, small, opsets) if schema else None
-    except _INFERENCE_ERRORS as error:
-        outputs, fault = None, str(error).strip()
+    # A branch that never runs may be ill-shaped for these inputs, so a subgraph is first given dtypes alone.
+    attempts = [(_without_shapes(inputs), {}), (inputs, {})] if layer.has_subgraph else [(inputs, small)]
+    outputs = None
+    for given, values in attempts:
+        try:
+            if schema and outputs is None:
+                outputs = _ask_onnx(schema, layer, given, values, opsets)
+        except _INFERENCE_ERRORS as error:
+            fault = str(error).strip()
     if outputs is None:
-        outputs = _ask_runtime(layer, inputs, small, opsets, fault if schema else None)
+        outputs = _ask_runtime(layer, *attempts[0], opsets, fault if schema else None)
     return _without_shapes(outputs) if layer.has_subgraph else outputs
 
 

@@ -16,6 +16,7 @@ def pack_panels(weights: Array) -> Array:
     if columns % PANEL_WIDTH or (pairs and depth % 2):
         bits = np.pad(bits, ((0, pairs * depth % 2), (0, -columns % PANEL_WIDTH)))
     depth, panels = bits.shape[0], bits.shape[1] // PANEL_WIDTH
+    ordered: Array
     if pairs:  # Two consecutive depths of a column lie together, for the pairwise integer multiply.
         ordered = bits.reshape(depth // 2, 2, panels, PANEL_WIDTH).transpose(2, 0, 3, 1)
     elif dtype_name(weights.dtype) == BFLOAT16:  # Columns j and j + 8 share a 32-bit word.

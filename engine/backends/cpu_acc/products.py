@@ -76,7 +76,7 @@ def conv(layer: Layer, graph: Graph) -> Step:
     else:
         op, filters = "conv", Prepared(f"filters {groups} of {name}", lambda: pack_filters(weights, groups))
         settings |= {"group": groups} if groups > 1 else {}
-    inputs = [layer.inputs[DATA], filters, layer.input(BIAS), ""]
+    inputs: list[str | Prepared] = [layer.inputs[DATA], filters, layer.input(BIAS), ""]
     return Step(op, inputs, settings, kernel=f"{op}_{SHORT_NAMES[layer.reads[WEIGHTS]]}")
 
 

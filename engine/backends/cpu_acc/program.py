@@ -60,7 +60,7 @@ class _Slots:
                     self._prepared[tensor.key] = tensor.make()
                 self.constants[slot] = self._prepared[tensor.key]
             elif tensor in self._graph.constants:
-                self.constants[slot] = np.require(self._graph.constants[tensor], requirements="CA")
+                self.constants[slot] = np.require(self._graph.constants[tensor], requirements=["C", "A"])
         return self._numbers[key]
 
 

@@ -171,7 +171,7 @@ RULES: dict[str, Rule] = {
     "LayerNormalization": _only(FLOATS, _layer_normalization),
     "ReduceSum": _only(FLOATS | _INDICES, _reduction),
     # Shapes, lookups and movement.
-    **_each("Expand Identity Range Size Tile", _direct()),
+    **_each("Expand Range Size Tile", _direct()),
     **_each("Concat Gather GatherElements", _direct(axis=0)),
     **_each("Squeeze Unsqueeze", _direct(axes=None)),
     "ConstantOfShape": _constant_of_shape,

@@ -8,6 +8,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from engine.backends.base import Backend, Compiled, Executable, Partition
+from engine.backends.cpu_ort.weaknesses import weakness_of
 from engine.description import BackendInfo
 from engine.dtypes import BFLOAT16, STANDARD
 from engine.graph import OWN_DOMAIN, Graph, Layer
@@ -34,6 +35,9 @@ class CpuOrt(Backend):
         if layer.domain == OWN_DOMAIN:
             return None
         return self._probe(layer, graph)
+
+    def weakness(self, layer: Layer, graph: Graph) -> str | None:
+        return weakness_of(layer, graph)
 
     def compile(self, partition: Partition, graph: Graph) -> Compiled:
         from engine.backends.cpu_ort.program import write_program

@@ -46,6 +46,7 @@ def write_program(partition: Partition, graph: Graph) -> dict[str, Any]:
         return TensorType(kind.dtype, sizes)
 
     writer = writer_for(layers, graph.opsets)
+    _spell_out_zero_points(writer, graph)
     model, weights = writer.model(
         {name: input_type(name) for name in partition.inputs},
         dict.fromkeys(fetches),
@@ -62,3 +63,12 @@ def write_program(partition: Partition, graph: Graph) -> dict[str, Any]:
         "layers": [(layer.name, [tensor for tensor in layer.outputs if tensor]) for layer in layers],
         "owners": list(writer.owners.items()),
     }
+
+
+def _spell_out_zero_points(writer: Writer, graph: Graph) -> None:
+    """The runtime's rewrite of int8 weights assumes a scalar where a per-axis zero point is left out."""
+    for node in writer.nodes:
+        if (node.op_type, node.domain) == ("DequantizeLinear", "") and not any(node.input[2:]):
+            weights, scales = (graph.constants.get(name) for name in node.input[:2])
+            if weights is not None and scales is not None and weights.dtype == np.int8:
+                node.input[2:] = [writer.constant(np.zeros(scales.shape), "int8")]

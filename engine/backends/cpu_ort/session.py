@@ -1,5 +1,6 @@
 """Runs a partition in an ONNX Runtime session."""
 
+import json
 import re
 import tempfile
 import threading
@@ -37,9 +38,15 @@ def session_options(threads: int) -> onnxruntime.SessionOptions:
 
 
 def open_session(model: bytes, options: onnxruntime.SessionOptions) -> onnxruntime.InferenceSession:
-    return onnxruntime.InferenceSession(
-        model, options, providers=["CPUExecutionProvider"], enable_fallback=False
-    )
+    settings: dict[str, Any] = {"providers": ["CPUExecutionProvider"], "enable_fallback": False}
+    try:
+        return onnxruntime.InferenceSession(model, options, **settings)
+    except Exception as error:
+        # The rewrite that avoids saturation trips on shared int8 constants. Unfused, they are exact too.
+        if "Attempt to replace the existing tensor" not in str(error):
+            raise
+    options.add_session_config_entry("session.disable_quant_qdq", "1")
+    return onnxruntime.InferenceSession(model, options, **settings)
 
 
 def explain(error: Exception) -> str:
@@ -61,6 +68,7 @@ class Session:
             for name, array in program["weights"]
         }
         # A session's memory limit is fixed when it opens, so a run under another limit opens it again.
+        self._open_session: tuple[int | None, onnxruntime.InferenceSession]
         self._open_session = (None, self._open(program["model"].tobytes(), session_options(threads), None))
         self._reopening = threading.Lock()
 
@@ -155,10 +163,9 @@ class Session:
                 profile = Path(session.end_profiling()).read_text(errors="replace")
 
         microseconds: dict[str | None, float] = defaultdict(float)
-        # One event a line. The runtime does not escape names, so a line may not be JSON.
-        for line in profile.splitlines():
-            if event := re.search(r'"dur" ?:(\d+).*?"name" ?:"(.*?)_kernel_time"', line):
-                microseconds[self._owners.get(event[2])] += int(event[1])
+        for event in json.loads(profile, strict=False):
+            if event["name"].endswith("_kernel_time"):
+                microseconds[self._owners.get(event["name"].removesuffix("_kernel_time"))] += event["dur"]
         for layer, outputs in self._program["layers"]:
             observer(layer, microseconds[layer] / 1e3, {name: values[name] for name in outputs})
         return values

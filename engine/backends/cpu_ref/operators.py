@@ -4,11 +4,12 @@ Each takes the layer's attributes, the opset, and its inputs, which are never 16
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
+from engine.backends.cpu_ref import windows
 from engine.dtypes import Array
 from engine.graph import ATTENTION, FULLY_CONNECTED
 
@@ -66,12 +67,12 @@ def attention(
 
 
 def _shifted(x: Array, axes: tuple[int, ...]) -> Array:
-    return np.subtract(x, x.max(axis=axes, keepdims=True, initial=-np.inf))
+    return np.asarray(np.subtract(x, x.max(axis=axes, keepdims=True, initial=-np.inf)))
 
 
 def _softmax(x: Array, axes: tuple[int, ...]) -> Array:
     weights = np.exp(_shifted(x, axes))
-    return np.divide(weights, weights.sum(axis=axes, keepdims=True))
+    return np.asarray(np.divide(weights, weights.sum(axis=axes, keepdims=True)))
 
 
 def _softmax_axes(attributes: Attributes, opset: int, rank: int) -> tuple[int, ...]:
@@ -87,7 +88,7 @@ def softmax(attributes: Attributes, opset: int, x: Array) -> Array:
 def log_softmax(attributes: Attributes, opset: int, x: Array) -> Array:
     axes = _softmax_axes(attributes, opset, x.ndim)
     shifted = _shifted(x, axes)
-    return np.subtract(shifted, np.log(np.exp(shifted).sum(axis=axes, keepdims=True)))
+    return np.asarray(np.subtract(shifted, np.log(np.exp(shifted).sum(axis=axes, keepdims=True))))
 
 
 def layer_normalization(
@@ -128,59 +129,28 @@ def gather(attributes: Attributes, opset: int, table: Array, indices: Array) -> 
     return np.take(table, indices, axis=attributes.get("axis", 0))
 
 
-def _windows(attributes: Attributes, x: Array, kernel: Sequence[int], fill: Any) -> Array:
-    """A view of the padded input as [batch, channel, *output position, *kernel position]."""
-    spatial = len(kernel)
-    strides, dilations = (attributes.get(name, [1] * spatial) for name in ("strides", "dilations"))
-    given, auto_pad = attributes.get("pads", [0] * 2 * spatial), attributes.get("auto_pad", "NOTSET")
-    reaches = [(size - 1) * dilation + 1 for size, dilation in zip(kernel, dilations, strict=True)]
-    pads = [(0, 0), (0, 0)]
-    for axis, (size, reach, stride) in enumerate(zip(x.shape[2:], reaches, strides, strict=True)):
-        before, after = given[axis], given[axis + spatial]
-        if auto_pad.startswith("SAME"):
-            total = max(0, (-(-size // stride) - 1) * stride + reach - size)
-            before = (total + (auto_pad == "SAME_LOWER")) // 2
-            after = total - before
-        elif attributes.get("ceil_mode"):
-            last_start = -(-(before + size + after - reach) // stride) * stride
-            if last_start < before + size:
-                after = last_start + reach - before - size
-        pads.append((before, after))
-    padded = np.pad(x, pads, constant_values=fill)
-    windows = np.lib.stride_tricks.sliding_window_view(padded, reaches, axis=tuple(range(2, x.ndim)))  # type: ignore[call-overload]
-    return np.asarray(windows[(..., *(slice(None, None, step) for step in (*strides, *dilations)))])
+def own_operator(kind: str, opset: int) -> Callable[..., Array] | None:
+    """Raises for an operator that the onnx package would run with a later opset's meaning."""
+    if kind == "Upsample" or (kind == "Resize" and opset < 11):
+        return windows.first_resize
+    if opset < _MEANING_CHANGED.get(kind, 0):
+        raise NotImplementedError(kind)
+    return _OPERATORS.get(kind)
 
 
-def conv(attributes: Attributes, opset: int, x: Array, weights: Array, bias: Array | None = None) -> Array:
-    groups, spatial = attributes.get("group", 1), x.ndim - 2
-    if x.shape[1] != weights.shape[1] * groups:
-        raise ValueError(
-            f"an input of shape {list(x.shape)} does not have {weights.shape[1] * groups} channels"
-        )
-    windows = _windows(attributes, x, weights.shape[2:], 0)
-    positions, depth = windows.shape[2 : 2 + spatial], math.prod(weights.shape[1:])
-    columns = np.moveaxis(windows, range(2, 2 + spatial), range(-spatial, 0))
-    columns = columns.reshape(len(x), groups, depth, math.prod(positions))
-    result = (weights.reshape(groups, -1, depth) @ columns).reshape(len(x), len(weights), *positions)
-    return np.asarray(result if bias is None else result + bias.reshape(-1, *[1] * spatial))
-
-
-def max_pool(attributes: Attributes, opset: int, x: Array) -> Array:
-    kernel = attributes["kernel_shape"]
-    windows = _windows(attributes, x, kernel, -np.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min)
-    return np.asarray(np.maximum.reduce([windows[(..., *tap)] for tap in np.ndindex(*kernel)]))
-
-
-OPERATORS: dict[str, Callable[..., Array]] = {
+_MEANING_CHANGED = {"GridSample": 20, "GroupNormalization": 21, "Hardmax": 13, "RoiAlign": 16, "Scan": 9}
+_OPERATORS: dict[str, Callable[..., Array]] = {
     ATTENTION: attention,
     FULLY_CONNECTED: fully_connected,
     "BatchNormalization": batch_normalization,
-    "Conv": conv,
+    "AveragePool": windows.average_pool,
+    "Conv": windows.conv,
     "Erf": erf,
     "Gather": gather,
     "Gelu": gelu,
     "LayerNormalization": layer_normalization,
     "LogSoftmax": log_softmax,
-    "MaxPool": max_pool,
+    "MaxPool": windows.max_pool,
+    "STFT": windows.stft,
     "Softmax": softmax,
 }

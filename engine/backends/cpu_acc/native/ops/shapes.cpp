@@ -134,7 +134,6 @@ OperatorTable shape_operators() {
     return {
         {"constant_of_shape", {constant_of_shape}},
         {"flatten", {flatten}},
-        {"identity", {[](Call& call) { call.set_output(call.input(0)); }, true}},
         {"range", {range}},
         {"reshape", {reshape}},
         {"shape", {shape_of, true}},

@@ -42,7 +42,7 @@ ALWAYS_INLINE Vec exponential_of_negative(Vec x) {
     return Vec(Ints(mantissa * two_to(power)) & ~(x < -80.0f));
 }
 
-// Exactly +-1 from `limit` on, so that a far negative Gelu is zero.
+// Exactly +-1 from `limit` on, where the fit ends.
 ALWAYS_INLINE Vec saturate(Vec x, float limit, Vec inside) {
     return magnitude(x) >= limit ? Vec((Bits(x) & 0x80000000) | 0x3f800000) : inside;
 }
@@ -63,6 +63,15 @@ ALWAYS_INLINE Vec hyperbolic_tangent(Vec x) {
     return saturate(x, 9.0f, at_most(at_least(x * above / below, splat(-1.0f)), splat(1.0f)));
 }
 
+// Relu less the tail |x| * P(Z > |x|), which 1 + erf would lose to cancellation. The fit is of erfc^(-1/16).
+ALWAYS_INLINE Vec gelu(Vec x) {
+    const Vec size = at_most(magnitude(x), splat(12.0f));
+    Vec power = polynomial(size, 1.63347153e-07f, -1.19455206e-06f, 7.81905692e-06f, 4.98250774e-05f,
+                           2.9341938e-05f, 0.00328760315f, 0.0211368706f, 0.0498678535f, 1.0f);
+    for (int squarings = 0; squarings < 4; ++squarings) power *= power;
+    return at_least(x, Vec{}) - 0.5f * (size / power);
+}
+
 ALWAYS_INLINE Vec hard_sigmoid(Vec x, float slope, float offset) {
     return at_most(at_least(x * slope + offset, Vec{}), splat(1.0f));
 }
@@ -81,9 +90,8 @@ ALWAYS_INLINE void with_function(Activation function, Loop loop) {
         FUNCTION(Clip, at_most(at_least(x, splat(alpha)), splat(beta)));
         FUNCTION(Erf, error_function(x));
         FUNCTION(Exp, exponential(x));
-        FUNCTION(Gelu, x * (0.5f + 0.5f * error_function(x * 0.707106781f)));
-        FUNCTION(GeluTanh,
-                 x * (0.5f + 0.5f * hyperbolic_tangent(x * (0.797884561f + 0.0356774081f * x * x))));
+        FUNCTION(Gelu, gelu(x));
+        FUNCTION(GeluTanh, x / (1.0f + exponential(x * (-1.59576912f - 0.0713548163f * x * x))));
         FUNCTION(HardSigmoid, hard_sigmoid(x, alpha, beta));
         FUNCTION(HardSwish, x * hard_sigmoid(x, 1.0f / 6, 0.5f));
         FUNCTION(LeakyRelu, x < 0.0f ? x * alpha : x);

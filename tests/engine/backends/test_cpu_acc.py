@@ -1,0 +1,193 @@
+"""What CpuAcc promises beyond agreeing with CpuRef on small tensors."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import engine
+from engine import Options, optimize
+from engine.backends.cpu_acc import ISA_VARIABLE
+from tests.engine.models import (
+    BF16,
+    FP16,
+    Model,
+    bfloat16,
+    distance,
+    encoder,
+    literal,
+    mlp,
+    normal,
+    only,
+    onnx_runtime,
+    ops,
+    rounded,
+    tokens,
+)
+
+ON_ACC = {"backends": ["CpuAcc"]}
+
+
+def test_the_native_extension_was_built():
+    [info] = [info for info in engine.list_backends() if info.id == "CpuAcc"]
+    assert info.available, info.reason
+
+
+def test_an_instruction_set_that_the_cpu_lacks_makes_it_unavailable(monkeypatch):
+    monkeypatch.setenv(ISA_VARIABLE, "sse9")
+    network = optimize(mlp(), Options(backends=["CpuAcc", "CpuOrt"]))
+    assert {layer.backend for layer in network.layers} == {"CpuOrt"}
+    assert "sse9" in network.warnings[0]
+
+
+@pytest.mark.parametrize(("half", "dtype"), [(FP16, np.float16), (BF16, bfloat16)])
+def test_every_16_bit_value_and_every_tie_between_them_rounds_as_numpy_does(isa, half, dtype):
+    with np.errstate(all="ignore"):
+        exact = np.arange(2**16, dtype=np.uint16).view(dtype).astype(np.float32)
+        ties = (exact[:-1] / 2 + exact[1:] / 2).view(np.uint32)
+        noise = np.random.default_rng(0).integers(0, 2**32, 50_001, dtype=np.uint32)
+        edges = np.float32([65519.996, 65520, -65520]).view(np.uint32)
+        values = np.concatenate([exact.view(np.uint32), ties - 1, ties, ties + 1, noise, edges]).view(
+            np.float32
+        )
+        expected = rounded(values, dtype)
+    model = Model()
+    network = optimize(
+        model.build(model.Transpose(model.given(values))), literal(**half, scope="network", **ON_ACC)
+    )
+    actual = only(network.run(model.feed))
+    numbers = ~np.isnan(expected)
+    np.testing.assert_array_equal(np.isnan(actual), ~numbers)
+    np.testing.assert_array_equal(actual[numbers].view(np.uint32), expected[numbers].view(np.uint32))
+
+
+@pytest.mark.parametrize("op", ["Erf", "Exp", "Gelu", "Sigmoid", "Tanh", "Relu"])
+def test_approximations_hold_across_the_whole_range(isa, op):
+    sizes = np.geomspace(1e-30, 1e30, 3000)
+    values = np.float32([*sizes, *-sizes, *np.linspace(-110, 110, 5001), 0, np.nan, np.inf])
+    model = Model(20)
+    proto = model.build(getattr(model, op)(model.given(values)))
+    actual, expected = (
+        only(optimize(proto, Options(backends=[name])).run(model.feed)) for name in ("CpuAcc", "CpuRef")
+    )
+    np.testing.assert_allclose(actual, expected, rtol=2e-6, atol=1e-6 if op == "Gelu" else 1e-37)
+
+
+@pytest.mark.parametrize("precision", [{}, FP16, BF16, {"hybrid_int8": True}])
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns"), [(1, 1031, 259), (407, 256, 70), (50, 2049, 16), (3, 0, 5)]
+)
+def test_products_large_enough_to_share_between_threads(isa, precision, rows, depth, columns):
+    model = Model()
+    proto = model.build(
+        model.Add(model.MatMul(model.given(normal(rows, depth)), normal(depth, columns)), normal(columns))
+    )
+    one, three = (optimize(proto, literal(**precision, **ON_ACC), threads=n).run(model.feed) for n in (1, 3))
+    expected = optimize(proto, literal(**precision, backends=["CpuRef"])).run(model.feed)
+    np.testing.assert_array_equal(only(one), only(three))
+    assert distance(one, expected) < (1e-4 if precision == FP16 else 2e-6)
+
+
+def test_the_integer_product_cannot_saturate(isa):
+    model = Model()
+    signs = np.where(np.arange(17) % 2, 1, -1).astype(np.float32)
+    proto = model.build(model.MatMul(model.given(np.ones((7, 4001), np.float32)), np.tile(signs, (4001, 1))))
+    result = only(optimize(proto, literal(hybrid_int8=True, **ON_ACC)).run(model.feed))
+    np.testing.assert_allclose(result, np.tile(4001 * signs, (7, 1)), rtol=1e-6)
+
+
+def residual_block():
+    model = Model()
+    x = model.input("x", ["batch", 5, 20, 18])
+    stem = model.Relu(model.Conv(x, normal(24, 5, 3, 3, scale=0.2), normal(24), pads=[1, 1, 1, 1]))
+    spread = model.Clip(
+        model.Conv(stem, normal(24, 1, 3, 3, scale=0.3), group=24, pads=[1, 1, 1, 1]), 0.0, 6.0
+    )
+    joined = model.Relu(model.Add(model.Conv(spread, normal(24, 24, 1, 1, scale=0.2)), stem))
+    shifted = model.Tanh(model.Add(model.Conv(joined, normal(8, 24, 1, 1, scale=0.2)), normal(8, 1, 1)))
+    pooled = model.MaxPool(model.Concat(joined, shifted, axis=1), kernel_shape=[2, 2], strides=[2, 2])
+    return model.build(model.Softmax(model.Mul(pooled, model.GlobalAveragePool(pooled)), axis=1), joined)
+
+
+@pytest.mark.parametrize("precision", [{}, FP16, BF16, BF16 | {"scope": "network"}])
+@pytest.mark.parametrize(
+    ("model", "feed"), [(encoder(), tokens(40, 9)), (residual_block(), {"x": normal(2, 5, 20, 18)})]
+)
+def test_fused_steps_give_the_bits_that_separate_ones_do(isa, precision, model, feed):
+    network = optimize(model, Options(**precision, max_error=1.0))
+    assert (network.summary.partitions, network.layers[0].backend) == (1, "CpuAcc")
+    fused = network.run(feed)
+    for name, separate in network.execute(feed, profile=True).outputs.items():
+        np.testing.assert_array_equal(fused[name], separate)
+    assert distance(fused, onnx_runtime(model, feed)) < (0.03 if precision else 1e-5)
+
+
+def test_an_absorbed_layer_names_the_kernel_that_ran_it(isa):
+    network = optimize(mlp(), Options(**BF16))
+    assert ops(network) == [
+        "ConvertFp32ToBf16",
+        "FullyConnected",
+        "Relu",
+        "ConvertFp32ToBf16",
+        "FullyConnected",
+    ]
+    assert {layer.kernel for layer in network.layers} == {f"fully_connected_bf16_{isa}"}
+
+
+def test_concurrent_calls_give_the_single_threaded_answers():
+    model = encoder(width=64)
+    feeds = [tokens(length, 3) for length in range(4, 100, 3)]
+    alone = optimize(model, Options(**FP16), threads=1)
+    shared = optimize(model, Options(**FP16), threads=3)
+    with ThreadPoolExecutor(6) as pool:
+        for feed, outputs in zip(feeds * 3, pool.map(shared.run, feeds * 3), strict=True):
+            np.testing.assert_array_equal(only(outputs), only(alone.run(feed)))
+
+
+def test_an_empty_batch_runs():
+    feed = {name: np.zeros((0, 5), np.int64) for name in ("input_ids", "attention_mask")}
+    assert only(optimize(encoder(), Options(**FP16)).run(feed)).shape == (0, 5, 32)
+
+
+def test_inputs_may_be_strided_unaligned_and_read_only():
+    network, x = optimize(mlp(), Options(**ON_ACC)), normal(6, 32)
+    unaligned = np.frombuffer(b"\0" + x.tobytes(), np.float32, offset=1).reshape(x.shape)
+    for awkward in (np.asfortranarray(x), unaligned, x.astype(">f4")):
+        np.testing.assert_array_equal(only(network.run({"x": awkward})), only(network.run({"x": x})))
+
+
+BIG = np.iinfo(np.int64).max
+
+
+@pytest.mark.parametrize(
+    ("op", "inputs", "attributes", "complaint"),
+    [
+        ("Gather", [normal(4, 2), [4]], {}, "index 4 is outside an axis of size 4"),
+        ("Gather", [normal(4, 2), [-BIG - 1]], {}, "outside an axis"),
+        ("GatherND", [normal(4, 2), [[0, 2]]], {}, "index 2 is outside"),
+        ("GatherElements", [normal(4, 2), [[0, 0, 0]]], {}, "do not suit"),
+        ("Add", [normal(2), normal(3)], {}, r"\[2\] and \[3\] do not broadcast"),
+        ("Div", [[1], [0]], {}, "divided by zero"),
+        ("MatMul", [normal(2, 2, 3), normal(2, 4, 2)], {}, "cannot be multiplied"),
+        ("MatMul", [normal(2, 3), normal(4, 2)], {}, "does not suit weights"),
+        ("Reshape", [normal(6), [4, -1]], {}, "cannot be reshaped"),
+        ("Reshape", [normal(6), [BIG, BIG]], {}, "too large"),
+        ("Concat", [normal(2, 3), normal(2, 4)], {"axis": 0}, "cannot be joined"),
+        ("Expand", [normal(1), [-3]], {}, "negative dimension"),
+        ("Tile", [normal(2), [BIG]], {}, "too large"),
+        ("Range", [-BIG, BIG, 1], {}, "too long"),
+        ("Range", [0, 5, 0], {}, "step is zero"),
+        ("Slice", [normal(4), [0], [4], [0], [0]], {}, "step is zero"),
+        ("Squeeze", [normal(2), [0]], {}, "is not 1"),
+        ("Unsqueeze", [normal(2), [0, 0]], {}, "repeat"),
+        ("ConstantOfShape", [[2**20, 2**20]], {}, "over its limit"),
+        ("MaxPool", [normal(1, 1, 2, 2)], {"kernel_shape": [3, 3]}, "smaller than the kernel"),
+    ],
+)
+def test_data_that_does_not_suit_a_layer_is_refused_by_name(op, inputs, attributes, complaint):
+    model = Model()
+    network = optimize(
+        model.build(getattr(model, op)(*map(model.given, inputs), name="it", **attributes)), literal(**ON_ACC)
+    )
+    with pytest.raises((engine.InvalidInput, engine.TooLarge), match=f'layer "it": .*{complaint}'):
+        network.run(model.feed)

@@ -1,0 +1,86 @@
+"""Models from real exporters, against ONNX Runtime."""
+
+import numpy as np
+import pytest
+
+from benchmarks import zoo
+from engine import Options, optimize
+from tests.engine.models import BF16, FP16, distance, normal, onnx_runtime
+
+SENTENCES = [
+    "A quiet film that earns every one of its long silences.",
+    "Dull.",
+    "The plot makes no sense, the jokes fall flat, and the running time feels like a punishment for being there.",
+    "I would happily watch it again tomorrow.",
+]
+
+
+def tone(length):
+    time = np.arange(length) / 22050
+    return np.float32(sum(np.sin(2 * np.pi * 220 * k * time) / k for k in range(1, 5)) / 4)
+
+
+REQUESTS = {
+    "basic_pitch": lambda: [tone(43844).reshape(1, -1, 1)],
+    "iris_mlp_pytorch": lambda: [np.float32([[5.1, 3.5, 1.4, 0.2], [6.7, 3.0, 5.2, 2.3]])],
+    "mnist_cntk": lambda: [np.float32(normal(1, 1, 28, 28) > 1) * 255],
+    "silero_vad": lambda: [tone(576)[None], np.zeros((2, 1, 128), np.float32), np.array(16000)],
+    "squeezenet_fp16": lambda: [np.float16(normal(1, 3, 224, 224) * 40)],
+}
+
+
+@pytest.mark.parametrize("precision", [FP16, BF16])
+@pytest.mark.parametrize("name", REQUESTS)
+def test_a_public_model_meets_its_budget(shared_models, name, precision):
+    path = shared_models / f"{name}.onnx"
+    unseen = optimize(path, Options(**precision))
+    feed = dict(zip((info.name for info in unseen.inputs), REQUESTS[name](), strict=True))
+    sampled, expected = optimize(path, Options(**precision), [feed]), onnx_runtime(path, feed)
+    assert unseen.accuracy.relative_error <= unseen.accuracy.max_error
+    assert distance(unseen.run(feed), expected) <= unseen.accuracy.max_error
+    assert distance(sampled.run(feed), expected) <= sampled.accuracy.max_error
+    if name != "silero_vad":  # All of its layers are inside an If.
+        assert any(layer.weight_dtype in ("float16", "bfloat16") for layer in sampled.layers)
+
+
+def model_path(name):
+    if name != "minilm" and not (zoo.FOLDER / f"{name}.onnx").exists():
+        for package in ("torch", "transformers"):
+            pytest.importorskip(package, reason=f"exporting {name} needs the benchmark extra")
+    return zoo.path_of(name)
+
+
+def sentences(name):
+    from huggingface_hub import hf_hub_download
+    from tokenizers import Padding, Tokenizer
+
+    tokenizer = Tokenizer.from_file(
+        hf_hub_download(zoo.MINILM, "tokenizer.json")
+    )  # DistilBERT's is the same.
+    encoded = tokenizer.compile().encode_batch(SENTENCES, padding=Padding())
+    feed = {
+        "input_ids": np.int64([row.ids for row in encoded]),
+        "attention_mask": np.int64([row.attention_mask for row in encoded]),
+    }
+    return feed | ({"token_type_ids": np.zeros_like(feed["input_ids"])} if name == "minilm" else {})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("precision", "limit"), [(FP16, 0.01), (BF16, 0.02)])
+@pytest.mark.parametrize("name", ["minilm", "distilbert", "distilgpt2", "resnet50", "vit"])
+def test_a_large_model_runs_whole_on_cpu_acc_in_16_bits(name, precision, limit):
+    path, options = model_path(name), Options(**precision)
+    feed = sentences(name) if name in zoo.TEXT_MODELS else zoo.request(name, seed=1)
+    network = optimize(path, options)
+    error = distance(network.run(feed), onnx_runtime(path, feed))
+    print(f"{name} in {options.target}: {error:.2g}")
+
+    assert error < limit
+    assert network.summary.partitions == 1
+    products = [layer for layer in network.layers if layer.op in ("FullyConnected", "Conv")]
+    assert len(products) > 24
+    assert {(layer.backend, layer.dtype, layer.weight_dtype) for layer in products} == {
+        ("CpuAcc", options.target, options.target)
+    }
+    if precision == FP16:
+        assert network.summary.weight_bytes_by_dtype["float16"] >= 0.95 * network.summary.weight_bytes_after
