@@ -1,0 +1,42 @@
+"""The runtimes that Narrowcast is measured against, at their defaults but for the thread count."""
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+from timing import Runner
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# OpenVINO falls back to a stub that sends nothing when its telemetry package cannot be imported.
+sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+
+
+def onnx_runtime(model: Path, threads: int) -> Runner:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 3
+    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    return lambda feed: session.run(None, feed)
+
+
+def onnx_runtime_int8(model: Path, threads: int) -> Runner:
+    from onnxruntime.quantization import quantize_dynamic
+
+    with tempfile.TemporaryDirectory() as folder:
+        quantize_dynamic(model, Path(folder) / "int8.onnx")
+        return onnx_runtime(Path(folder) / "int8.onnx", threads)
+
+
+def openvino(model: Path, threads: int) -> Runner:
+    import openvino
+
+    settings = {
+        "INFERENCE_NUM_THREADS": threads,
+        "INFERENCE_PRECISION_HINT": "f32",
+        "PERFORMANCE_HINT": "LATENCY",
+    }
+    request = openvino.Core().compile_model(model, "CPU", settings).create_infer_request()
+    return lambda feed: request.infer(feed, share_inputs=True, share_outputs=True)
