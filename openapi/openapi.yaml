@@ -813,6 +813,65 @@ paths:
       security:
       - key: []
       - {}
+  /networks/{ref}/samples.zip:
+    get:
+      tags:
+      - Networks
+      summary: Get Samples
+      description: The samples as they were uploaded, in order. The zip is empty if there were none.
+      operationId: get_samples
+      parameters:
+      - name: ref
+        in: path
+        required: true
+        schema:
+          type: string
+          description: An id, a name (its latest version) or `name:version`.
+          examples:
+          - iris
+          title: Ref
+        description: An id, a name (its latest version) or `name:version`.
+      responses:
+        '200':
+          description: Successful Response
+          content:
+            application/zip:
+              schema:
+                type: string
+                format: binary
+        '401':
+          description: '`unauthorized`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+        '403':
+          description: '`forbidden`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+        '404':
+          description: '`not_found`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+        '503':
+          description: '`overloaded`, `store_unavailable`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+        '507':
+          description: '`storage_full`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+      security:
+      - key: []
+      - {}
   /backends:
     get:
       tags:

@@ -1,6 +1,7 @@
 """What can be done with networks other than running them: create, describe, list, export and delete."""
 
 import asyncio
+import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -88,6 +89,20 @@ class Networks:
             await self.builder.ensure(record.network_id, record)
             await self.processes.run(folder, work)
         return next((folder / EXPORT_FOLDER).iterdir())
+
+    async def export_samples(self, ref: str, folder: Path) -> Path:
+        """Writes samples.zip under `folder`."""
+        record = (await self.resolve(ref)).record
+
+        def write() -> Path:
+            with zipfile.ZipFile(path := folder / "samples.zip", "w") as archive:
+                for index, sample in enumerate(self.store.fetch_samples(record, folder)):
+                    with sample.open("rb") as file:
+                        suffix = ".npz" if file.read(2) == b"PK" else ".npy"
+                    archive.write(sample, f"{index}{suffix}")
+            return path
+
+        return await asyncio.to_thread(write)
 
     async def delete(self, ref: str) -> None:
         if not is_network_id(ref):

@@ -1,10 +1,14 @@
 import asyncio
+import pathlib
+from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Annotated, BinaryIO
 
 from fastapi import APIRouter, Path, Query, Response
 from fastapi.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
+from service.core import Service
 from service.routes import examples
 from service.schemas import Network, NetworkPage
 from service.settings import MIB
@@ -72,9 +76,26 @@ async def get_graph(service: CurrentService, ref: Ref) -> Response:
 )
 async def get_model(service: CurrentService, ref: Ref) -> Response:
     """The optimized graph as standard ONNX; over 2 GB, a zip of it and its external data."""
+    return await _download(service, partial(service.networks.export, ref))
+
+
+@router.get(
+    "/networks/{ref}/samples.zip",
+    response_class=Response,
+    responses={
+        200: {"content": {"application/zip": {"schema": {"type": "string", "format": "binary"}}}},
+        **errors(404, 507),
+    },
+)
+async def get_samples(service: CurrentService, ref: Ref) -> Response:
+    """The samples as they were uploaded, in order. The zip is empty if there were none."""
+    return await _download(service, partial(service.networks.export_samples, ref))
+
+
+async def _download(service: Service, write: Callable[[pathlib.Path], Awaitable[pathlib.Path]]) -> Response:
     folder = service.admission.open_folder()
     try:
-        path = await service.networks.export(ref, folder)
+        path = await write(folder)
         size, file = path.stat().st_size, path.open("rb")
     finally:
         await service.admission.close_folder(folder)  # The open file outlives its name.

@@ -8,17 +8,18 @@ import numpy as np
 
 from service.serving.calls import Feed
 
-Shapes = tuple[tuple[str, tuple[int, ...]], ...]
+Shapes = tuple[tuple[int, ...], ...]
+"""Of a checked feed, whose inputs are in the network's order."""
 
 
 def shapes_of(feed: Feed) -> Shapes | None:
     """None unless every input is a numeric tensor."""
     shapes = []
-    for name, value in feed.items():
+    for value in feed.values():
         if not isinstance(value, np.ndarray) or value.dtype.kind == "O":
             return None
-        shapes.append((name, value.shape))
-    return tuple(sorted(shapes))
+        shapes.append(value.shape)
+    return tuple(shapes)
 
 
 def rows_of(feed: Feed) -> int:
@@ -29,7 +30,7 @@ def rows_of(feed: Feed) -> int:
 
 def row_shapes(feed: Feed) -> Shapes:
     """Feeds that agree on this can be merged."""
-    return tuple(sorted((name, value.shape[1:]) for name, value in feed.items()))
+    return tuple([value.shape[1:] for value in feed.values()])
 
 
 def merge(feeds: Sequence[Feed]) -> Feed:

@@ -120,7 +120,8 @@ class Scheduler:
     def _run_on_loop(self, ticket: _Ticket) -> Outcome | None:
         """None after an overflow: loading the float32 network is no work for the event loop."""
         assert ticket.shapes is not None
-        outcomes = self._execute([ticket], engine.RunControl(self._settings.max_run_bytes), rerun=False)
+        # No control: nobody could cancel this run, and its shapes have been seen to fit the memory limit.
+        outcomes = self._execute([ticket], None, rerun=False)
         if outcomes and outcomes[0].compute_ns > THREAD_HOP_NS:
             with self._lock:
                 forgiven = self._quick.pop(ticket.shapes, 0)
@@ -194,7 +195,9 @@ class Scheduler:
                 ticket.run = run
         return run.control
 
-    def _execute(self, batch: list[_Ticket], control: engine.RunControl, rerun: bool) -> list[Outcome] | None:
+    def _execute(
+        self, batch: list[_Ticket], control: engine.RunControl | None, rerun: bool
+    ) -> list[Outcome] | None:
         """None if the results must not be served."""
         call, alone = batch[0].call, len(batch) == 1
         started_ns = perf_counter_ns()

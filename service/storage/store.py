@@ -8,14 +8,15 @@ jobs/<token>/<step>.json            a job's state, the highest step being the la
 
 import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from service.errors import NotFound, StoreUnavailable
 from service.refs import ID_PATTERN
 from service.storage.objects import STAGING, Objects, fresh_token, token_age
 from service.storage.records import (
+    Blob,
     Manifest,
     Record,
     Tombstone,
@@ -72,7 +73,15 @@ class Store:
 
     def fetch_upload(self, record: Record, folder: Path, *, with_samples: bool = True) -> None:
         files = record.files if with_samples else record.files.model_copy(update={"samples": []})
-        for name, place, blob in files.files():
+        self._fetch(record, files.files(), folder)
+
+    def fetch_samples(self, record: Record, folder: Path) -> list[Path]:
+        samples = [file for file in record.files.files() if file[0].startswith("sample-")]
+        self._fetch(record, samples, folder)
+        return [folder / place for _, place, _ in samples]
+
+    def _fetch(self, record: Record, files: Iterable[tuple[str, PurePosixPath, Blob]], folder: Path) -> None:
+        for name, place, blob in files:
             try:
                 digest = _download(self._objects.chunks(f"uploads/{record.upload}/{name}"), folder / place)
             except FileNotFoundError:

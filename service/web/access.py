@@ -24,7 +24,9 @@ def role_needed(method: str, path: str) -> Role:
     if method == "GET":
         if path in PROBES or path in _PAGES or path.startswith(STATIC_PREFIX):
             return Role.ANYONE
-        return Role.FULL if path.startswith("/networks/") and "/model.onnx" in path else Role.INFER
+        # Below a network, all but its graph is a user's own file: weights or samples.
+        is_download = path.startswith("/networks/") and path.split("/")[3:] not in ([], ["graph.dot"])
+        return Role.FULL if is_download else Role.INFER
     is_inference = path == "/infer" or (path.startswith("/v2/models/") and path.endswith("/infer"))
     return Role.INFER if method == "POST" and (is_inference or path == "/v2/repository/index") else Role.FULL
 

@@ -60,17 +60,16 @@ class Gateway:
         exchange = scope[SCOPE_KEY] = Exchange(self._service, scope, receive)
         request_id = self._request_id(exchange)
         route, handler, parameters = self._match_inference(method, path)
+        added_headers = [(b"x-request-id", request_id.encode())]
+        if method == "GET":  # Only what a browser can be sent to could be taken for a page.
+            added_headers.append((b"x-content-type-options", b"nosniff"))
         status = 0
 
         async def send_with_id(message: Message) -> None:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
-                message["headers"] = [
-                    *message.get("headers", ()),
-                    (b"x-request-id", request_id.encode()),
-                    (b"x-content-type-options", b"nosniff"),
-                ]
+                message["headers"] = [*message.get("headers", ()), *added_headers]
             await send(message)
 
         counted = path not in _MONITORING

@@ -13,6 +13,7 @@ FULL_ONLY = {
     "POST /optimize",
     "DELETE /networks/{ref}",
     "GET /networks/{ref}/model.onnx",
+    "GET /networks/{ref}/samples.zip",
     "POST /v2/repository/models/{name}/load",
     "POST /v2/repository/models/{name}/unload",
 }
@@ -54,6 +55,11 @@ def test_pages_need_no_key(locked):
 @pytest.mark.parametrize("path", ["model.onnx", "model%2Eonnx", "model.onnx%0A", "model.onnx?a=/graph.dot"])
 def test_no_spelling_of_the_path_gives_weights_to_an_inference_key(locked, path):
     assert_error(locked.http.get(f"/networks/dense/{path}", headers=bearer("s3cret-infer")), 403, "forbidden")
+
+
+def test_a_network_may_be_named_like_a_download(locked):
+    locked.optimize(source="dense", name="model.onnx", headers=bearer("s3cret-full"))
+    assert locked.http.get("/networks/model.onnx", headers=bearer("s3cret-infer")).status_code == 200
 
 
 def test_a_key_is_checked_before_the_body_and_never_logged(locked):

@@ -1,6 +1,8 @@
+import io
 import itertools
 import shutil
 import threading
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -71,6 +73,15 @@ def test_the_graph_and_the_exported_model(server, stock, tmp_path):
     onnx.checker.check_model(path, full_check=True)
     (y,) = ReferenceEvaluator(str(path)).run(["y"], {"x": np.array(models.ROW, np.float32)})
     assert_allclose(y, models.dense_answer(), rtol=1e-5)
+    assert server.files("tmp") == []
+
+
+def test_samples_come_back_as_they_were_uploaded(server):
+    def samples(name):
+        return zipfile.ZipFile(io.BytesIO(server.http.get(f"/networks/{name}/samples.zip").content))
+
+    assert np.load(io.BytesIO(samples("iris").read("0.npy"))).tolist() == models.ROW
+    assert (samples("lookup").namelist(), samples("dense").namelist()) == (["0.npz"], [])
     assert server.files("tmp") == []
 
 
