@@ -6,12 +6,12 @@ from functools import cache
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import RedirectResponse
 from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 from starlette.routing import Match
 from starlette.types import ASGIApp
 
+from service import dashboard
 from service.core import Service
 from service.errors import MalformedRequest, NotFound, as_problem, quoted
 from service.logs import JsonLog
@@ -58,7 +58,7 @@ def create_api() -> FastAPI:
     )
     for module in (optimize, infer, networks, status, protocol_infer, protocol_models):
         app.include_router(module.router)
-    app.get("/", include_in_schema=False)(_front_page)
+    dashboard.mount(app)
     app.openapi = cache(lambda: build_schema(app))  # type: ignore[method-assign]
     return app
 
@@ -76,10 +76,6 @@ async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
         yield
     finally:
         await app.state.service.close()
-
-
-async def _front_page() -> Response:
-    return RedirectResponse("docs")
 
 
 async def _pass_on(request: Request, error: Exception) -> Response:

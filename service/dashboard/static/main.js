@@ -1,0 +1,92 @@
+// The frame around the views: routing, the status light and the theme.
+
+import { fill, h } from "./dom.js";
+import { empty, failure } from "./parts/widgets.js";
+import { poll, watchHealth } from "./pulse.js";
+import { healthView } from "./views/health.js";
+import { networkView } from "./views/network.js";
+import { networksView } from "./views/networks.js";
+import { sideBySideView } from "./views/side-by-side.js";
+import { uploadView } from "./views/upload.js";
+
+// A view takes a signal that fires when it is left, then the parts of its address, and returns its nodes.
+const ROUTES = [
+  [/^\/?$/, "#/", healthView],
+  [/^\/networks$/, "#/networks", networksView],
+  [/^\/networks\/([^/]+)$/, "#/networks", networkView],
+  [/^\/networks\/([^/]+)\/beside\/([^/]+)$/, "#/networks", sideBySideView],
+  [/^\/upload$/, "#/upload", uploadView],
+];
+const STATUS_WORDS = { ok: "Healthy", starting: "Starting", degraded: "Degraded", draining: "Shutting down" };
+const THEME_ITEM = "narrowcast-theme";
+
+const main = document.querySelector("main");
+let visit = null;
+
+async function route() {
+  const isFirst = !visit;
+  visit?.abort();
+  const { signal } = (visit = new AbortController());
+  const path = location.hash.slice(1);
+  const [pattern, section, view] = ROUTES.find(([candidate]) => candidate.test(path)) ?? [
+    /^/,
+    null,
+    noSuchPage,
+  ];
+  for (const link of document.querySelectorAll("nav a")) {
+    link.ariaCurrent = link.getAttribute("href") === section ? "page" : null;
+  }
+  fill(main, h("p.loading", "Loading…"));
+  let content;
+  try {
+    content = await view(signal, ...path.match(pattern).slice(1).map(decodeURIComponent));
+  } catch (error) {
+    content = [
+      h("h1", "This page cannot be shown"),
+      failure(error),
+      h("p", h("a", { href: "#/networks" }, "See all networks")),
+    ];
+  }
+  if (signal.aborted) return;
+  fill(main, content);
+  document.title = `${main.querySelector("h1").textContent} · Narrowcast`;
+  if (!isFirst) {
+    main.focus({ preventScroll: true });
+    scrollTo(0, 0);
+  }
+}
+
+function noSuchPage() {
+  return [
+    h("h1", "No such page"),
+    empty("Nothing lives at this address.", h("a.button", { href: "#/" }, "Go to Health")),
+  ];
+}
+
+function showStatus({ health, failure }) {
+  const light = document.querySelector("#status");
+  const state = failure ? "unreachable" : health.status;
+  if (light.dataset.state === state) return;
+  light.dataset.state = state;
+  light.textContent = failure ? "Unreachable" : (STATUS_WORDS[state] ?? state);
+}
+
+/** Choosing the system's own theme goes back to following the system. */
+function switchTheme() {
+  const system = matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light";
+  const next = (localStorage.getItem(THEME_ITEM) ?? system) === "dark" ? "light" : "dark";
+  if (next === system) localStorage.removeItem(THEME_ITEM);
+  else localStorage.setItem(THEME_ITEM, next);
+  applyTheme();
+}
+
+function applyTheme() {
+  document.documentElement.style.colorScheme = localStorage.getItem(THEME_ITEM) ?? "";
+}
+
+applyTheme();
+document.querySelector("#theme").addEventListener("click", switchTheme);
+addEventListener("hashchange", route);
+watchHealth(showStatus);
+route();
+poll();

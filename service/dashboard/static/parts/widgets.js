@@ -1,0 +1,191 @@
+// Small pieces that several views use.
+
+import { fill, h } from "../dom.js";
+import * as format from "../format.js";
+
+const STAGES = {
+  upload: "Uploading",
+  queued: "Waiting for a builder",
+  import: "Reading the model",
+  simplify: "Simplifying",
+  lower: "Lowering",
+  reference: "Running the original",
+  compile: "Compiling",
+  verify: "Checking accuracy",
+  save: "Saving",
+  timing: "Running the samples in turn",
+  done: "Done",
+};
+
+export const networkLink = (network) => `#/networks/${network.network_id}`;
+
+export const pageHead = (title, subtitle, ...actions) =>
+  h(
+    "div.page-head",
+    h("div", h("h1", title), subtitle && h("div.subtitle", subtitle)),
+    h("div.row", actions),
+  );
+
+export const card = (title, extra, ...body) =>
+  h("section.card", { "aria-label": title }, h("header", h("h2", title), extra), body);
+
+export const tile = (label, value, ...detail) =>
+  h(
+    "div.tile",
+    { role: "group", "aria-label": label },
+    h("div.label", label),
+    h("div.value", value),
+    h("div.detail", detail),
+  );
+
+export const empty = (text, ...actions) => h("div.empty", h("p", text), actions);
+
+export const failure = (error) =>
+  h(
+    "p.notice.bad",
+    { role: "alert" },
+    format.sentence(error.message),
+    error.code && [" ", h("code", String(error.code))],
+  );
+
+export const warnings = (texts) => texts.map((text) => h("p.notice.warn", format.sentence(text)));
+
+export const dtypeTag = (dtype, text = dtype) => dtype && h("span.tag", { "data-dtype": dtype }, text);
+
+export const backendTag = (backend) => h("span.backend", { "data-backend": backend }, backend);
+
+export const precisionTags = (options) =>
+  h(
+    "span.tags",
+    format.precisions(options).map(([word, dtype]) => dtypeTag(dtype, word)),
+  );
+
+export const facts = (pairs) =>
+  h(
+    "dl.facts",
+    pairs
+      .filter(([, value]) => value != null && value !== "")
+      .map(([term, value]) => [h("dt", term), h("dd", value)]),
+  );
+
+export const bar = (fraction, dtype) =>
+  h(
+    "span.meter",
+    { "aria-hidden": "true" },
+    h("span", { "--part": Math.min(fraction || 0, 1), "data-dtype": dtype }),
+  );
+
+/** Bytes by dtype, against `whole`. */
+export const weightsBar = (byDtype, whole) =>
+  h(
+    "span.meter",
+    { "aria-hidden": "true" },
+    Object.entries(byDtype)
+      .sort()
+      .map(([dtype, bytes]) =>
+        h("span", {
+          "--part": bytes / (whole || 1),
+          "data-dtype": dtype,
+          title: `${dtype}: ${format.size(bytes)}`,
+        }),
+      ),
+  );
+
+/** A heading that begins with ">" is a column of numbers. On a narrow screen, a row becomes a list of labelled cells. */
+export function table(headings, rows) {
+  const labels = headings.map((heading) => (typeof heading === "string" ? heading.replace(/^>/, "") : ""));
+  const cell = (tag, column) => (String(headings[column]).startsWith(">") ? `${tag}.number` : tag);
+  const line = ({ cells, ...attributes }) =>
+    h(
+      "tr",
+      attributes,
+      cells.map((content, column) => h(cell("td", column), { "data-label": labels[column] }, content)),
+    );
+  return h(
+    "div.scroll",
+    h(
+      "table",
+      h(
+        "thead",
+        h(
+          "tr",
+          headings.map((heading, column) =>
+            h(cell("th", column), { scope: "col" }, labels[column] || heading),
+          ),
+        ),
+      ),
+      h(
+        "tbody",
+        rows.map((row) => line(Array.isArray(row) ? { cells: row } : row)),
+      ),
+    ),
+  );
+}
+
+/** `element`, and `report(stage, fraction)` to move it. */
+export function progress(label) {
+  const meter = h("progress", { value: 0, max: 1, "aria-label": label });
+  const doing = h("span.muted");
+  const report = (stage, fraction) => {
+    meter.value = fraction;
+    doing.textContent = STAGES[stage] ?? stage;
+  };
+  return { element: h("div.progress", h("strong", label), meter, doing), report };
+}
+
+/** Runs `work` with the button marked busy, and shows its failure in `outlet`. A busy button keeps the focus. */
+export async function attempt(button, outlet, work) {
+  if (button.ariaDisabled === "true") return;
+  button.ariaDisabled = "true";
+  outlet.querySelector(":scope > .notice.bad")?.remove();
+  try {
+    await work();
+  } catch (error) {
+    if (error.name === "AbortError") return;
+    fill(outlet, failure(error));
+    outlet.scrollIntoView({ block: "nearest" });
+  } finally {
+    button.ariaDisabled = null;
+  }
+}
+
+export function actionButton(selector, label, outlet, work) {
+  const button = h(selector, { type: "button", onclick: () => attempt(button, outlet, work) }, label);
+  return button;
+}
+
+/** A question in a dialog, which stays open to show a failure of `work`. */
+export function ask({ title, body, action, danger = false }, work) {
+  const outlet = h("div.outlet");
+  const button = h(danger ? "button.danger" : "button.primary", action);
+  const onsubmit = (event) => {
+    event.preventDefault();
+    attempt(button, outlet, async () => {
+      await work();
+      dialog.close();
+    });
+  };
+  const cancel = h("button", { type: "button", onclick: () => dialog.close() }, "Cancel");
+  const dialog = h(
+    "dialog",
+    { "aria-label": title, onclose: () => dialog.remove() },
+    h("form.stack", { onsubmit }, h("h2", title), body, outlet, h("div.row.end", cancel, button)),
+  );
+  document.querySelector("main").append(dialog);
+  dialog.showModal();
+}
+
+export const nameInput = (attributes) =>
+  h("input", {
+    pattern: "[A-Za-z0-9][A-Za-z0-9._\\-]{0,62}",
+    title: "Up to 63 letters, digits, dots, dashes and underscores, beginning with a letter or digit",
+    autocomplete: "off",
+    spellcheck: "false",
+    ...attributes,
+  });
+
+/** Shows a network's page, afresh if it is the one in view. */
+export function openNetwork(network) {
+  if (location.hash === networkLink(network)) dispatchEvent(new HashChangeEvent("hashchange"));
+  else location.hash = networkLink(network);
+}

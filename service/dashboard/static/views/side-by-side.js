@@ -1,0 +1,177 @@
+import * as api from "../api.js";
+import { fill, h } from "../dom.js";
+import * as format from "../format.js";
+import { lowestAgreement, timeInterleaved } from "../measure.js";
+import { isConverter, layerMap } from "../parts/layer-map.js";
+import {
+  actionButton,
+  backendTag,
+  bar,
+  card,
+  dtypeTag,
+  empty,
+  networkLink,
+  pageHead,
+  precisionTags,
+  table,
+  tile,
+  warnings,
+  weightsBar,
+} from "../parts/widgets.js";
+
+const FIRST_ROWS = 25;
+
+export async function sideBySideView(signal, ...refs) {
+  const [{ networks }, ...pair] = await Promise.all([api.networks(), ...refs.map(api.network)]);
+  if (pair[0].source_id !== pair[1].source_id) {
+    throw new Error(
+      "these two networks were built from different models, so their layers do not correspond.",
+    );
+  }
+  const family = networks.filter((network) => network.source_id === pair[0].source_id);
+  const differences = differingLayers(...pair);
+  const latencies = pair.map(() => h("div", tile("Latency", "…", bar(0), "Measuring")));
+  const outlet = h("div.outlet");
+  const method = h("span", "Two networks of one model");
+
+  const measure = actionButton("button", "Measure again", outlet, async () => {
+    const timing = await timeInterleaved(pair, () => {}, signal).catch((error) => {
+      for (const slot of latencies) fill(slot, tile("Latency", format.MISSING, "Not measured"));
+      throw error;
+    });
+    method.textContent = `Latency is compute time on the server: the median of ${format.count(timing.rounds, "round")} on ${timing.origin} samples.`;
+    timing.latencies.forEach((ms, side) => {
+      const detail = relation(ms, timing.latencies[1 - side], "faster", "slower");
+      fill(
+        latencies[side],
+        tile("Latency", format.time(ms), bar(ms / Math.max(...timing.latencies)), detail),
+      );
+    });
+  });
+  measure.click();
+
+  const column = (network, side) => {
+    const { summary, accuracy } = network;
+    const other = pair[1 - side].summary.weight_bytes_after;
+    const agreement = lowestAgreement(accuracy);
+    const changed = new Set(differences.map((layers) => layers[side]));
+    const map = layerMap(network.layers, { crowd: Math.max(...pair.map((its) => its.layers.length)) * 2 });
+    if (differences.length) map.mark("dimmed", (index) => !changed.has(network.layers[index]));
+    return h(
+      "section.card.stack",
+      { "aria-label": format.title(network) },
+      h(
+        "div.row.between",
+        h(
+          "div.row",
+          h("h2", h("a", { href: networkLink(network) }, format.title(network))),
+          precisionTags(network.options),
+        ),
+        chooser(family, pair, side),
+      ),
+      h(
+        "div.tiles.inner",
+        latencies[side],
+        tile(
+          "Weights",
+          format.size(summary.weight_bytes_after),
+          weightsBar(summary.weight_bytes_by_dtype, Math.max(summary.weight_bytes_after, other)),
+          relation(summary.weight_bytes_after, other, "smaller", "larger"),
+        ),
+        tile(
+          "Error",
+          format.error(accuracy.relative_error),
+          bar(accuracy.relative_error / Math.max(...pair.map((its) => its.accuracy.relative_error))),
+          agreement === null ? measuredOn(accuracy) : `Top-1 ${format.percent(agreement)}`,
+        ),
+      ),
+      map.element,
+      h(
+        "p.hint",
+        `${format.count(network.layers.length, "layer")}, with ${format.count(network.layers.filter(isConverter).length, "converter")}.${differences.length ? " Those that differ stand out." : ""}`,
+      ),
+      warnings(network.warnings),
+    );
+  };
+  return [
+    pageHead("Side by side", method, measure),
+    outlet,
+    h("div.halves", pair.map(column)),
+    differenceCard(pair, differences),
+  ];
+}
+
+/** Pairs of layers, matched by name; one is undefined where only the other network has it. Converters follow from the rest. */
+function differingLayers(...pair) {
+  const [left, right] = pair.map(
+    ({ layers }) =>
+      new Map(layers.filter((layer) => !isConverter(layer)).map((layer) => [layer.name, layer])),
+  );
+  const placement = (layer) =>
+    layer && [layer.backend, layer.dtype, layer.output_dtype, layer.weight_dtype].join();
+  return [...new Set([...left.keys(), ...right.keys()])]
+    .map((name) => [left.get(name), right.get(name)])
+    .filter(([a, b]) => placement(a) !== placement(b));
+}
+
+const measuredOn = ({ samples }) => (samples === "none" ? "Not measured" : `On ${samples} samples`);
+
+function relation(own, other, less, more) {
+  const ratio = Math.max(own, other) / Math.min(own, other);
+  if (!Number.isFinite(ratio)) return "";
+  return ratio < 1.02
+    ? "About the same"
+    : h(own < other ? "span.good" : "span", `${ratio.toFixed(2)}× ${own < other ? less : more}`);
+}
+
+function chooser(family, pair, side) {
+  if (family.length < 3) return null;
+  const onchange = (event) => {
+    const ids = pair.map((network) => network.network_id).with(side, event.target.value);
+    location.hash = `#/networks/${ids[0]}/beside/${ids[1]}`;
+  };
+  const option = (network) =>
+    h(
+      "option",
+      { value: network.network_id, selected: network.network_id === pair[side].network_id },
+      `${format.title(network)} (${format.precision(network.options)})`,
+    );
+  return h("select", { "aria-label": `${side ? "Second" : "First"} network`, onchange }, family.map(option));
+}
+
+function differenceCard(pair, differences) {
+  const placement = (layer) =>
+    layer
+      ? [
+          h(
+            "span.tags",
+            backendTag(layer.backend),
+            dtypeTag(layer.dtype),
+            layer.weight_dtype !== layer.dtype &&
+              dtypeTag(layer.weight_dtype, `${layer.weight_dtype} weights`),
+          ),
+          layer.reason && h("div.reason", format.sentence(layer.reason)),
+        ]
+      : h("span.muted", "Not in this network");
+  const row = ([a, b]) => [h("span.name", (a ?? b).name), (a ?? b).op, placement(a), placement(b)];
+  const listing = h("div.differences");
+  const list = (rows) =>
+    fill(
+      listing,
+      table(["Layer", "Operator", ...pair.map(format.title)], differences.slice(0, rows).map(row)),
+      differences.length > rows &&
+        h(
+          "div.more",
+          h(
+            "button",
+            { type: "button", onclick: () => list(Infinity) },
+            `Show all ${format.number(differences.length)}`,
+          ),
+        ),
+    );
+  return card(
+    "Layers that differ",
+    h("span.muted", format.count(differences.length, "layer")),
+    differences.length ? list(FIRST_ROWS) : empty("Every layer has the same backend and dtypes in both."),
+  );
+}
