@@ -1,20 +1,23 @@
 """The service's routes from Python, with NumPy arrays in and out."""
 
 import io
+import json
 import time
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import IO, Any, Self, TypeVar
 from urllib.parse import quote
 
 import httpx
 import numpy as np
 import orjson
 from numpy.typing import ArrayLike, NDArray
+from pydantic import BaseModel, ValidationError
 
 from engine.description import BackendInfo
 from engine.options import Options
@@ -27,6 +30,7 @@ __all__ = ["Client", "ClientError", "InferResult", "Unreachable"]
 File = str | PathLike[str] | bytes
 Sample = File | Mapping[str, ArrayLike] | NDArray[Any]
 
+_Document = TypeVar("_Document", bound=BaseModel)
 _JOB_POLL_SECONDS = 0.1
 
 
@@ -52,9 +56,14 @@ class InferResult:
     network_id: str
     outputs: dict[str, Any]
     """Arrays; lists for sequences and dicts for maps."""
-    layers: list[LayerRun]
     timing: Timing
     warnings: list[str]
+    _layers: list[dict[str, Any]] = field(repr=False)
+
+    @cached_property
+    def layers(self) -> list[LayerRun]:
+        """What ran. Parsed on first use, since that can take longer than a small network does."""
+        return [LayerRun.model_validate(layer) for layer in self._layers]
 
 
 class Client:
@@ -63,9 +72,12 @@ class Client:
     def __init__(
         self, url: str = "http://127.0.0.1:8000", key: str | None = None, timeout: float | None = None
     ) -> None:
+        key = (key or "").strip()
+        if not key.isprintable():  # Or the error about the header would quote the key.
+            raise ValueError("the key holds a control character.")
         self._http = httpx.Client(
-            base_url=url if "://" in url else f"http://{url}",
-            headers={"authorization": f"Bearer {key}"} if key else None,
+            base_url=_base_url(url),
+            headers={b"authorization": f"Bearer {key}".encode()} if key else None,
             timeout=httpx.Timeout(timeout, connect=timeout or 10),
         )
 
@@ -83,7 +95,7 @@ class Client:
         model: File | None = None,
         options: Options | Mapping[str, Any] | None = None,
         *,
-        samples: Sequence[Sample] = (),
+        samples: Sequence[Sample] | Sample = (),
         data: Sequence[str | PathLike[str]] | Mapping[str, File] = (),
         name: str | None = None,
         source: str | None = None,
@@ -95,10 +107,14 @@ class Client:
         gives each. `progress` is called with a stage and a fraction: of the upload in the stage "upload",
         and after that of the build.
         """
+        if model is None and source is None:
+            raise ValueError("give a model to upload, or a source to build from.")
+        if isinstance(samples, str | bytes | PathLike | Mapping | np.ndarray):
+            samples = [samples]
         if isinstance(options, Options):
             options = options.changed()
         texts = {
-            "options": None if options is None else dump_json(dict(options)),
+            "options": None if options is None else _as_json(dict(options)),
             "name": name,
             "source": source,
         }
@@ -114,10 +130,10 @@ class Client:
             ]
             request = self._http.build_request("POST", "/optimize", files=parts)
             if progress is None:
-                return Network.model_validate_json(self._send(request).content)
+                return _parse(Network, self._send(request))
             request.headers["prefer"] = "respond-async"
             request.stream = _ReportingStream(request, progress)
-            job = Job.model_validate_json(self._send(request).content)
+            job = _parse(Job, self._send(request))
         return self._follow(job, progress)
 
     def infer(
@@ -131,43 +147,46 @@ class Client:
         debug: bool = False,
         timeout_ms: float | None = None,
     ) -> InferResult:
-        body = {
+        body: dict[str, Any] = {
             "network": network,
             "inputs": {name: _encode_input(name, value) for name, value in inputs.items()},
-            "outputs": None if outputs is None else list(outputs),
             "encoding": "base64",
             "layers": layers,
             "profile": profile,
             "debug": debug,
-            "timeout_ms": timeout_ms,
         }
+        if outputs is not None:
+            body["outputs"] = [outputs] if isinstance(outputs, str) else list(outputs)
+        if timeout_ms is not None:
+            body["timeout_ms"] = timeout_ms
         headers = {"content-type": "application/json"}
-        reply = orjson.loads(self._call("POST", "/infer", content=dump_json(body), headers=headers).content)
-        return InferResult(
-            network_id=reply["network_id"],
-            outputs={
-                name: value and decode_value(f'output "{name}"', value, value["dtype"])
-                for name, value in reply["outputs"].items()
-            },
-            layers=[LayerRun.model_validate(layer) for layer in reply.get("layers", ())],
-            timing=Timing.model_validate(reply["timing"]),
-            warnings=reply["warnings"],
-        )
+        reply = self._call("POST", "/infer", content=_as_json(body), headers=headers)
+        try:
+            return _infer_result(orjson.loads(reply.content))
+        except (ValueError, KeyError, TypeError) as error:
+            raise _unexpected(reply) from error
 
     def networks(self) -> list[NetworkEntry]:
         """All of them, newest first."""
         found: list[NetworkEntry] = []
         cursor: str | None = ""
         while cursor is not None:
-            page = NetworkPage.model_validate_json(
-                self._call("GET", "/networks", params={"cursor": cursor}).content
-            )
+            page = _parse(NetworkPage, self._call("GET", "/networks", params={"cursor": cursor}))
             found += page.networks
             cursor = page.next
         return found
 
     def network(self, ref: str) -> Network:
-        return Network.model_validate_json(self._call("GET", _network_path(ref)).content)
+        return _parse(Network, self._call("GET", _network_path(ref)))
+
+    def samples(self, ref: str) -> list[dict[str, NDArray[Any]] | NDArray[Any]]:
+        """Those uploaded with the network: each a dict by input name, or an array if it came as one."""
+        reply = self._call("GET", f"{_network_path(ref)}/samples.zip")
+        if not zipfile.is_zipfile(content := io.BytesIO(reply.content)):
+            raise _unexpected(reply)
+        with zipfile.ZipFile(content) as archive:
+            loaded = [np.load(io.BytesIO(archive.read(entry))) for entry in archive.infolist()]
+        return [sample if isinstance(sample, np.ndarray) else dict(sample) for sample in loaded]
 
     def delete(self, ref: str) -> None:
         self._call("DELETE", _network_path(ref))
@@ -186,13 +205,13 @@ class Client:
         return written
 
     def job(self, job_id: str) -> Job:
-        return Job.model_validate_json(self._call("GET", f"/jobs/{quote(job_id, safe='')}").content)
+        return _parse(Job, self._call("GET", f"/jobs/{quote(job_id, safe='')}"))
 
     def backends(self) -> list[BackendInfo]:
-        return BackendList.model_validate_json(self._call("GET", "/backends").content).backends
+        return _parse(BackendList, self._call("GET", "/backends")).backends
 
     def health(self) -> Health:
-        return Health.model_validate_json(self._call("GET", "/health").content)
+        return _parse(Health, self._call("GET", "/health"))
 
     def _follow(self, job: Job, progress: Callable[[str, float], None]) -> Network:
         while job.status == "running":
@@ -219,7 +238,7 @@ class Client:
             yield
         except httpx.TransportError as error:
             why = str(error) or type(error).__name__
-            raise Unreachable(f"no reply from {self._http.base_url}: {why}", "unreachable") from error
+            raise Unreachable(f"no reply from {_shown(self._http.base_url)}: {why}", "unreachable") from error
 
 
 class _ReportingStream(httpx.SyncByteStream):
@@ -244,19 +263,77 @@ def _raise_for_error(reply: httpx.Response) -> None:
         problem = orjson.loads(reply.read())
         message, code = problem["error"], problem["code"]
     except (ValueError, KeyError, TypeError):
-        message, code = f"{reply.url} answered {reply.status_code} {reply.reason_phrase}.", "unexpected_reply"
-    retry_after = reply.headers.get("retry-after", "")
-    raise ClientError(message, code, reply.status_code, float(retry_after) if retry_after.isdigit() else None)
+        raise _unexpected(reply) from None
+    raise ClientError(message, code, reply.status_code, _retry_after(reply))
+
+
+def _unexpected(reply: httpx.Response) -> ClientError:
+    status = f"{reply.status_code} {reply.reason_phrase}"
+    message = (
+        f"{_shown(reply.url)} answered {status}, but not as a Narrowcast server does. Check the address."
+    )
+    return ClientError(message, "unexpected_reply", reply.status_code, _retry_after(reply))
+
+
+def _retry_after(reply: httpx.Response) -> float | None:
+    seconds = reply.headers.get("retry-after", "")
+    return float(seconds) if seconds.isdecimal() else None
+
+
+def _shown(url: httpx.URL) -> httpx.URL:
+    return url.copy_with(userinfo=b"")
+
+
+def _base_url(url: str) -> httpx.URL:
+    with suppress(httpx.InvalidURL):
+        parsed = httpx.URL(url if "://" in url else f"http://{url}")
+        if parsed.scheme in ("http", "https") and parsed.host and 0 <= (parsed.port or 0) < 2**16:
+            return parsed
+    raise ValueError(f'"{url}" is not a server\'s address, such as http://127.0.0.1:8000.')
+
+
+def _parse(document: type[_Document], reply: httpx.Response) -> _Document:
+    try:
+        return document.model_validate_json(reply.content)
+    except ValidationError as error:
+        raise _unexpected(reply) from error
+
+
+def _infer_result(reply: dict[str, Any]) -> InferResult:
+    return InferResult(
+        network_id=reply["network_id"],
+        outputs={
+            name: value and decode_value(f'output "{name}"', value, value["dtype"])
+            for name, value in reply["outputs"].items()
+        },
+        timing=Timing.model_validate(reply["timing"]),
+        warnings=reply["warnings"],
+        _layers=reply.get("layers", []),
+    )
+
+
+def _as_json(document: object) -> bytes:
+    """orjson is faster, but writes NaN and infinity as null, and refuses what the server should judge."""
+    with suppress(orjson.JSONEncodeError):
+        if b"null" not in (content := dump_json(document)):
+            return content
+    return json.dumps(document, default=_as_list).encode()
+
+
+def _as_list(value: object) -> Any:
+    if not isinstance(value, np.ndarray | np.generic):
+        raise TypeError(f"a {type(value).__name__} cannot be sent as JSON.")
+    return value.tolist()
 
 
 def _network_path(ref: str) -> str:
-    return f"/networks/{quote(ref, safe=':')}"
+    return f"/networks/{quote(ref, safe=':', errors='replace')}"
 
 
 def _file_part(file: File, unnamed: str, opened: ExitStack) -> tuple[str, IO[bytes] | bytes]:
     if isinstance(file, bytes):
         return unnamed, file
-    return Path(file).name, opened.enter_context(Path(file).open("rb"))
+    return Path(file).name.encode(errors="replace").decode(), opened.enter_context(Path(file).open("rb"))
 
 
 def _sample_part(sample: Sample, index: int, opened: ExitStack) -> tuple[str, IO[bytes] | bytes]:

@@ -2,9 +2,17 @@
 
 import typer
 
+from service.cli import builds, networks
+from service.cli.infer import infer
 from service.cli.serve import serve
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # Plain help does not load rich, and shows brackets as they are written.
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
 
 
 @app.callback()
@@ -16,6 +24,13 @@ def narrowcast() -> None:
 app.command(
     add_help_option=False, context_settings={"allow_extra_args": True, "ignore_unknown_options": True}
 )(serve)
+app.command()(builds.optimize)
+app.command()(builds.compare)
+app.command()(infer)
+app.command("list")(networks.list_networks)
+app.command()(networks.show)
+app.command()(networks.delete)
+app.command()(networks.backends)
 
 
 def main() -> None:

@@ -1,0 +1,217 @@
+"""The commands that have the server build networks."""
+
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from service.cli.connection import DEFAULT_URL, AsJson, BadUsage, Key, Url, connect
+
+if TYPE_CHECKING:
+    from service.schemas import Network
+
+Model = Annotated[
+    Path | None,
+    typer.Argument(metavar="[MODEL]", help="An ONNX or TFLite file, or a zip of an ONNX file and its data."),
+]
+Source = Annotated[
+    str | None, typer.Option(metavar="NETWORK", help="Instead of MODEL: use this network's upload again.")
+]
+Samples = Annotated[
+    list[Path] | None,
+    typer.Option(
+        "--samples", "-s", metavar="FILE", help="A realistic request: .npz, .npy or .json. Repeatable."
+    ),
+]
+Data = Annotated[
+    list[Path] | None,
+    typer.Option(
+        metavar="FILE", help="An external-data file. Repeatable. MODEL.data and MODEL_data are found."
+    ),
+]
+MoreOptions = Annotated[
+    str | None,
+    typer.Option(
+        "--options", metavar="JSON", help="Optimizer options, as JSON text or a file. Flags beat it."
+    ),
+]
+
+
+def optimize(
+    model: Model = None,
+    name: Annotated[
+        str | None,
+        typer.Option("--name", "-n", metavar="NAME", help="Publish it as this name's next version."),
+    ] = None,
+    samples: Samples = None,
+    fp16: Annotated[bool, typer.Option("--fp16", help="Lower to float16.")] = False,
+    bf16: Annotated[bool, typer.Option("--bf16", help="Lower to bfloat16.")] = False,
+    hybrid: Annotated[bool, typer.Option("--hybrid", help="Store FullyConnected weights as int8.")] = False,
+    scope: Annotated[
+        str | None,
+        typer.Option("--scope", metavar="SCOPE", help="What is lowered: network, matmul or weights."),
+    ] = None,
+    max_error: Annotated[
+        float | None, typer.Option(metavar="LIMIT", help="Limit on each output's relative error.")
+    ] = None,
+    backends: Annotated[
+        str | None, typer.Option(metavar="A,B", help="Backends, in order of preference.")
+    ] = None,
+    pin: Annotated[
+        list[str] | None,
+        typer.Option(metavar="SELECTOR=BACKEND", help="Try this backend first for these layers. Repeatable."),
+    ] = None,
+    keep_fp32: Annotated[
+        list[str] | None,
+        typer.Option(metavar="SELECTOR", help="An operator or a glob on names, kept in float32. Repeatable."),
+    ] = None,
+    no_guard: Annotated[
+        bool, typer.Option("--no-guard", help="Apply the rewrite literally, whatever it costs in accuracy.")
+    ] = False,
+    options: MoreOptions = None,
+    data: Data = None,
+    source: Source = None,
+    as_json: AsJson = False,
+    url: Url = DEFAULT_URL,
+    key: Key = None,
+) -> None:
+    """Upload a model and build a network from it.
+
+    \b
+    narrowcast optimize model.onnx --bf16 --samples request.npz --name emb
+    narrowcast optimize --source emb:1 --name emb
+    """
+    from service.cli import files, tables, terminal
+
+    with connect(url, key, as_json) as client:
+        flags = {
+            "reduce_fp32_to_fp16": fp16 or None,
+            "reduce_fp32_to_bf16": bf16 or None,
+            "hybrid_int8": hybrid or None,
+            "scope": scope,
+            "max_error": max_error,
+            "backends": None if backends is None else backends.replace(",", " ").split(),
+            "pin_backends": dict(map(_pin, pin)) if pin else None,
+            "keep_fp32": keep_fp32,
+            "guard": False if no_guard else None,
+        }
+        chosen = files.read_options(options) | {
+            flag: value for flag, value in flags.items() if value is not None
+        }
+        upload = _upload(model, source, samples, data)
+        with terminal.progress_bars() as bar:
+            # With no options at all, a source keeps its own.
+            given = chosen if chosen or options is not None else None
+            network = client.optimize(options=given, name=name, progress=bar("build"), **upload)
+    if as_json:
+        terminal.print_json(network.model_dump(mode="json"))
+        return
+    outcome = "Built before" if network.cached else "Built"
+    published = f"; published as {network.name}:{network.version}" if network.name else ""
+    terminal.show(terminal.plain(f"{outcome}{published}.", "bold green"), *tables.network_summary(network))
+    terminal.print_warnings(network.warnings)
+
+
+def compare(
+    model: Model = None,
+    name: Annotated[
+        str | None, typer.Option("--name", "-n", metavar="NAME", help="Publish the winner under this name.")
+    ] = None,
+    samples: Samples = None,
+    max_error: Annotated[
+        float, typer.Option(min=0, metavar="LIMIT", help="The largest relative error that you accept.")
+    ] = 0.01,
+    seconds: Annotated[float, typer.Option(min=0, metavar="N", help="How long to time them for.")] = 3,
+    options: MoreOptions = None,
+    data: Data = None,
+    source: Source = None,
+    as_json: AsJson = False,
+    url: Url = DEFAULT_URL,
+    key: Key = None,
+) -> None:
+    """Find the fastest precision that is accurate enough.
+
+    Builds float32, fp16, bf16 and hybrid on the server and times them in turn on the samples. What this
+    builds is deleted again, except the winner if --name is given.
+    """
+    from service.cli import comparison, figures, files, tables, terminal
+
+    with connect(url, key, as_json) as client:
+        if not math.isfinite(max_error + seconds):
+            raise BadUsage("--max-error and --seconds must be finite numbers.")
+        _check_name(name)
+        common = files.read_options(options)
+        if clash := common.keys() & {flag for flags in comparison.PRECISIONS.values() for flag in flags}:
+            raise BadUsage(f'compare tries each precision itself. Take "{min(clash)}" out of --options.')
+        upload = _upload(model, source, samples, data)
+        with terminal.progress_bars() as bar, comparison.temporary_networks(client) as temporary:
+            baseline = temporary(client.optimize(options=common, progress=bar("float32"), **upload))
+
+            def build(precision: str) -> "Network":
+                chosen = common | comparison.PRECISIONS[precision]
+                report = bar(precision)
+                return temporary(client.optimize(options=chosen, source=baseline.network_id, progress=report))
+
+            found = comparison.compare(client, baseline, build, max_error, seconds, bar("timing"))
+            winner = found.best.network
+            assert winner is not None
+            if name:
+                winner = client.optimize(source=winner.network_id, name=name)
+    ref = f"{winner.name}:{winner.version}" if name else None
+    if as_json:
+        terminal.print_json(
+            {
+                "best": found.best.precision,
+                "published": ref,
+                "network_id": winner.network_id if name else None,
+                "max_error": max_error,
+                "samples": winner.accuracy.samples,
+                "rounds": found.rounds,
+                "candidates": comparison.as_json(found),
+                "warnings": winner.warnings,
+            }
+        )
+        return
+    rounds = figures.count(found.rounds, "round")
+    method = f"Compute time on the server: the median of {rounds} on {winner.accuracy.samples} samples."
+    advice = f"Published as {ref}." if ref else "Add --name NAME to publish it."
+    verdict = terminal.plain(f"Use {found.best.precision}. {advice}", "bold")
+    terminal.show(terminal.plain(method, "dim"), tables.candidates(found), verdict)
+    terminal.print_warnings(winner.warnings)
+
+
+def _upload(
+    model: Path | None, source: str | None, samples: list[Path] | None, data: list[Path] | None
+) -> dict[str, Any]:
+    from service.cli import files
+
+    if (model is None) == (source is None):
+        raise BadUsage("give either a MODEL file or --source NETWORK.")
+    if model is None and data:
+        raise BadUsage("--data goes with a MODEL file. A source has its data already.")
+    return {
+        "model": model,
+        "source": source,
+        "samples": [files.read_sample(path) for path in samples or ()],
+        "data": files.external_data(model, data or ()) if model else {},
+    }
+
+
+def _pin(argument: str) -> tuple[str, str]:
+    selector, _, backend = argument.rpartition("=")
+    if not selector:
+        raise BadUsage(f'--pin takes SELECTOR=BACKEND, such as Conv=CpuOrt, not "{argument}".')
+    return selector, backend
+
+
+def _check_name(name: str | None) -> None:
+    """The server would say the same, but only after all the builds."""
+    from engine.errors import InvalidOptions
+    from service.refs import check_name
+
+    try:
+        if name is not None:
+            check_name(name)
+    except InvalidOptions as error:
+        raise BadUsage(str(error)) from None

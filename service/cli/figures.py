@@ -1,0 +1,54 @@
+"""Numbers and options in the words that tables use."""
+
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+MISSING = "-"
+_SPANS = (("d", 86_400), ("h", 3600), ("min", 60))
+
+
+def size(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.5 or unit == "GB":
+            break
+        count /= 1000
+    return f"{count:.3g} {unit}" if count < 999.5 else f"{count:,.0f} {unit}"
+
+
+def milliseconds(ms: float | None) -> str:
+    if ms is None:
+        return MISSING
+    return f"{ms:,.{3 if ms < 1 else 2 if ms < 10 else 1 if ms < 100 else 0}f} ms"
+
+
+def error(value: float | None) -> str:
+    if value is None:
+        return MISSING
+    return f"{value:.1e}" if 0 < value < 1e-4 else f"{value:.2g}"
+
+
+def percent(fraction: float | None) -> str:
+    if fraction is None:
+        return MISSING
+    return f"{min(fraction, 0.999):.1%}" if fraction < 1 else f"{fraction:.0%}"  # Nearly all is not all.
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def age(moment: datetime) -> str:
+    seconds = (datetime.now(UTC) - moment).total_seconds()
+    return next((f"{seconds // span:.0f} {unit} ago" for unit, span in _SPANS if seconds >= span), "just now")
+
+
+def shape(dimensions: Sequence[int | str | None] | None) -> str:
+    if dimensions is None:
+        return "any shape"
+    return "[" + ", ".join("?" if length is None else str(length) for length in dimensions) + "]"
+
+
+def precision(options: Mapping[str, Any]) -> str:
+    flags = {"fp16": "reduce_fp32_to_fp16", "bf16": "reduce_fp32_to_bf16", "hybrid": "hybrid_int8"}
+    return " + ".join(word for word, flag in flags.items() if options.get(flag)) or "float32"

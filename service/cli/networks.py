@@ -1,0 +1,100 @@
+"""The commands that look at what a server holds, and `delete`."""
+
+from typing import Annotated
+
+import typer
+
+from service.cli.connection import DEFAULT_URL, AsJson, Key, Ref, Url, connect
+
+
+def list_networks(as_json: AsJson = False, url: Url = DEFAULT_URL, key: Key = None) -> None:
+    """List the stored networks, newest first."""
+    from service.cli import tables, terminal
+
+    with connect(url, key, as_json) as client:
+        entries = client.networks()
+    if as_json:
+        terminal.print_json({"networks": [entry.model_dump(mode="json") for entry in entries]})
+    elif entries:
+        terminal.show(tables.network_list(entries))
+    else:
+        terminal.show("No networks yet. Add one with `narrowcast optimize MODEL`.")
+
+
+def show(
+    network: Ref,
+    find: Annotated[
+        str,
+        typer.Option(
+            metavar="TEXT",
+            show_default=False,
+            help="Only the layers whose name, op, backend, dtype or reason has this.",
+        ),
+    ] = "",
+    as_json: AsJson = False,
+    url: Url = DEFAULT_URL,
+    key: Key = None,
+) -> None:
+    """Show a network, and where and how each layer runs."""
+    from service.cli import tables, terminal
+
+    with connect(url, key, as_json) as client:
+        found = client.network(network)
+    layers = [
+        (position, layer)
+        for position, layer in enumerate(found.layers, 1)
+        if any(
+            find.casefold() in (text or "").casefold()
+            for text in (layer.name, layer.op, layer.backend, layer.dtype, layer.weight_dtype, layer.reason)
+        )
+    ]
+    if as_json:
+        terminal.print_json(
+            found.model_dump(mode="json") | {"layers": [its.model_dump() for _, its in layers]}
+        )
+    elif find:
+        terminal.show(tables.layer_list(layers) if layers else f'No layer has "{find}".')
+    else:
+        # The summary comes last, where a long list does not push it off the screen.
+        terminal.show(tables.layer_list(layers), *tables.network_summary(found))
+        terminal.print_warnings(found.warnings)
+
+
+def delete(
+    networks: Annotated[
+        list[str], typer.Argument(metavar="NETWORK...", help="Ids, names or name:version, in order.")
+    ],
+    as_json: AsJson = False,
+    url: Url = DEFAULT_URL,
+    key: Key = None,
+) -> None:
+    """Retire a name or version, or remove a network.
+
+    Only removing an id frees space. The server refuses that while a version points to it.
+    """
+    from service.cli import terminal
+    from service.refs import is_network_id
+
+    with connect(url, key, as_json) as client:
+        for ref in networks:
+            client.delete(ref)
+            if not as_json:
+                terminal.show(
+                    f"Removed {ref}."
+                    if is_network_id(ref)
+                    else f"Retired {ref}. To free the space, delete its id."
+                )
+    if as_json:
+        terminal.print_json({"deleted": networks})
+
+
+def backends(as_json: AsJson = False, url: Url = DEFAULT_URL, key: Key = None) -> None:
+    """List the backends, and why any is unavailable."""
+    from service.cli import tables, terminal
+
+    with connect(url, key, as_json) as client:
+        found = client.backends()
+    if as_json:
+        terminal.print_json({"backends": [backend.model_dump() for backend in found]})
+    else:
+        terminal.show(tables.backend_list(found))
