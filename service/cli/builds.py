@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 Model = Annotated[
     Path | None,
-    typer.Argument(metavar="[MODEL]", help="An ONNX or TFLite file, or a zip of an ONNX file and its data."),
+    typer.Argument(metavar="MODEL", help="An ONNX or TFLite file, or a zip of an ONNX file and its data."),
 ]
 Source = Annotated[
     str | None, typer.Option(metavar="NETWORK", help="Instead of MODEL: use this network's upload again.")

@@ -40,7 +40,7 @@ def count(number: int, noun: str) -> str:
 
 def age(moment: datetime) -> str:
     seconds = (datetime.now(UTC) - moment).total_seconds()
-    return next((f"{seconds // span:.0f} {unit} ago" for unit, span in _SPANS if seconds >= span), "just now")
+    return next((f"{seconds // span:.0f} {unit}" for unit, span in _SPANS if seconds >= span), "now")
 
 
 def shape(dimensions: Sequence[int | str | None] | None) -> str:
@@ -51,4 +51,4 @@ def shape(dimensions: Sequence[int | str | None] | None) -> str:
 
 def precision(options: Mapping[str, Any]) -> str:
     flags = {"fp16": "reduce_fp32_to_fp16", "bf16": "reduce_fp32_to_bf16", "hybrid": "hybrid_int8"}
-    return " + ".join(word for word, flag in flags.items() if options.get(flag)) or "float32"
+    return "+".join(word for word, flag in flags.items() if options.get(flag)) or "float32"

@@ -11,7 +11,7 @@ def infer(
     inputs: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[INPUT]...",
+            metavar="INPUT",
             help="An .npz, .npy or .json file, JSON text, or - for standard input. NAME=INPUT gives one input.",
         ),
     ] = None,

@@ -62,7 +62,7 @@ def show(
 
 def delete(
     networks: Annotated[
-        list[str], typer.Argument(metavar="NETWORK...", help="Ids, names or name:version, in order.")
+        list[str], typer.Argument(metavar="NETWORK", help="Ids, names or name:version, in order.")
     ],
     as_json: AsJson = False,
     url: Url = DEFAULT_URL,

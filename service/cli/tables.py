@@ -34,7 +34,7 @@ def network_list(entries: Sequence[NetworkEntry]) -> Table:
         )
         for entry in entries
     )
-    return table(["Name~", "Id", "Precision", ">Weights", ">Error", ">Created"], rows)
+    return table(["Name~", "Id", "Precision", ">Weights", ">Error", ">Age"], rows)
 
 
 def backend_list(backends: Sequence[BackendInfo]) -> Table:
@@ -87,7 +87,7 @@ def layer_list(layers: Sequence[tuple[int, LayerInfo]]) -> Table:
         ]
         for position, layer in layers
     ]
-    return table([">#", "Layer (and why it is not as requested)~", "Op", "Backend", "Dtype", "Weights"], rows)
+    return table([">#", "Layer (and reason)~", "Op", "Backend", "Dtype", "Weights"], rows)
 
 
 def layer_runs(layers: Sequence[LayerRun], profile: bool, debug: bool) -> Table:

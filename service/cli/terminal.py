@@ -17,6 +17,7 @@ Cell = str | Text
 Report = Callable[[str, float], None]
 
 _PIPE_WIDTH = 100_000  # A row stays on one line, for grep.
+_NARROWEST_TABLE = 80  # Below this, letting the terminal wrap is better than cutting figures short.
 _STAGES = {
     "upload": "uploading",
     "queued": "waiting for a builder",
@@ -115,4 +116,6 @@ def _console(stderr: bool = False) -> Console:
     console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = _PIPE_WIDTH
+    elif not stderr:
+        console.width = max(console.width, _NARROWEST_TABLE)
     return console

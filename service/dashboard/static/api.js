@@ -12,6 +12,10 @@ export class ApiError extends Error {
   }
 }
 
+/** A header's characters are bytes. */
+const authorization = (key) =>
+  key ? { authorization: `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}` } : {};
+
 /** XMLHttpRequest, because fetch cannot report an upload's progress. */
 function exchange(method, path, key, { body, headers = {}, onUpload, signal }) {
   return new Promise((resolve, reject) => {
@@ -19,13 +23,8 @@ function exchange(method, path, key, { body, headers = {}, onUpload, signal }) {
     const request = new XMLHttpRequest();
     request.open(method, path);
     request.responseType = "blob";
-    // A header's characters are bytes.
-    if (key)
-      request.setRequestHeader(
-        "authorization",
-        `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`,
-      );
-    for (const [name, value] of Object.entries(headers)) request.setRequestHeader(name, value);
+    for (const [name, value] of Object.entries({ ...headers, ...authorization(key) }))
+      request.setRequestHeader(name, value);
     if (onUpload) request.upload.onprogress = (event) => onUpload(event.loaded / (event.total || 1));
     const abort = () => request.abort();
     signal?.addEventListener("abort", abort);
@@ -67,6 +66,10 @@ export const backends = async () => (await json("GET", "backends")).backends;
 export const network = (ref) => json("GET", networkPath(ref));
 export const networkFile = (ref, name) => send("GET", `${networkPath(ref)}/${name}`);
 export const remove = (ref) => send("DELETE", networkPath(ref));
+
+/** Outlives the page, which will not hear the answer. */
+export const removeOnExit = (ref) =>
+  fetch(networkPath(ref), { method: "DELETE", headers: authorization(storedKey()), keepalive: true });
 
 export async function networks() {
   const all = { networks: [], unreadable: {} };

@@ -102,6 +102,10 @@ export async function comparePrecisions({ upload, options, name, maxError }, rep
   // `cached` alone would not do: it is false too when a stored network is only built again.
   const before = new Set((await api.networks()).networks.map((network) => network.network_id));
   const candidates = [];
+  const trials = () =>
+    candidates.filter(({ network, kept }) => network && !kept).map(({ network }) => network.network_id);
+  const onExit = () => trials().forEach(api.removeOnExit);
+  addEventListener("pagehide", onExit);
   try {
     for (const [precision, flags] of Object.entries(PRECISIONS)) {
       signal.throwIfAborted();
@@ -142,11 +146,11 @@ export async function comparePrecisions({ upload, options, name, maxError }, rep
     }
     return { candidates, rounds: timing.rounds, origin: timing.origin };
   } finally {
-    for (const { network, kept } of candidates) {
-      if (!network || kept) continue;
-      await api.remove(network.network_id).catch((error) => {
-        if (!["in_use", "not_found"].includes(error.code)) throw error;
-      });
-    }
+    const tolerate = (error) => {
+      if (!["in_use", "not_found"].includes(error.code)) throw error;
+    };
+    await Promise.all(trials().map((id) => api.remove(id).catch(tolerate))).finally(() =>
+      removeEventListener("pagehide", onExit),
+    );
   }
 }

@@ -5,6 +5,7 @@ import { h } from "../dom.js";
 const CONVERTER = /^ConvertFp32To|^Convert.+ToFp32$/;
 const DENSITIES = [
   [32, "named"],
+  [150, "large"],
   [400, "lettered"],
   [2500, "small"],
   [Infinity, "tiny"],
@@ -36,7 +37,7 @@ function initials(op) {
 function cellText(layer, density) {
   if (density === "named")
     return isConverter(layer) ? `→ ${CONVERTED[layer.output_dtype] ?? layer.output_dtype}` : layer.op;
-  return density === "lettered" && !isConverter(layer) ? initials(layer.op) : "";
+  return ["large", "lettered"].includes(density) && !isConverter(layer) ? initials(layer.op) : "";
 }
 
 let maps = 0;

@@ -217,7 +217,7 @@ function legend(layers, onChoose) {
 }
 
 function details(layer, index, ms) {
-  const names = (list) => (list.length ? list.map((name) => h("div.name", name)) : null);
+  const names = (list) => (list.length ? list.map((name) => h("div.name", { title: name }, name)) : null);
   const converts = layer.output_dtype !== layer.dtype;
   return [
     h("div.label", `Layer ${format.number(index + 1)} · partition ${layer.partition}`),

@@ -46,7 +46,7 @@ export async function showComparison(
     ),
   );
   outlet.scrollIntoView({ block: "nearest" });
-  // Closing the tab now would leave the trial networks behind.
+  // Closing the tab now would leave behind the network that is being built.
   const warn = (event) => event.preventDefault();
   addEventListener("beforeunload", warn);
   try {
