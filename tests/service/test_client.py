@@ -1,5 +1,7 @@
 import socket
+from functools import partial
 
+import httpx
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -14,6 +16,11 @@ def test_arrays_of_every_dtype_come_back_as_they_went(server):
     outputs = server.client.infer("echo", feed).outputs
     for name, sent in (feed | {"f32": np.float32([np.nan, 1])}).items():
         assert_array_equal(outputs[f"{name}_out"], sent, strict=True)
+
+
+def test_a_plain_list_keeps_nan_and_infinity(server):
+    outputs = server.client.infer("echo", models.echo_feed() | {"f64": [np.nan, -np.inf]}).outputs
+    assert_array_equal(outputs["f64_out"], [np.nan, -np.inf])
 
 
 def test_scalars_sequences_and_maps(server):
@@ -56,3 +63,28 @@ def test_an_unreachable_server_is_named():
         address = f"127.0.0.1:{unlistening.getsockname()[1]}"
         with Client(address) as client, pytest.raises(Unreachable, match=address):
             client.health()
+
+
+def test_samples_come_back_as_they_were_uploaded(server):
+    samples = [np.ones((2, 4), np.float32), {"x": np.array(models.ROW)}]
+    network = server.client.optimize(source="dense", samples=samples)
+    array, named = server.client.samples(network.network_id)
+    assert_array_equal(array, samples[0], strict=True)
+    assert_array_equal(named["x"], samples[1]["x"], strict=True)
+    assert server.client.samples("dense") == []
+
+
+@pytest.mark.parametrize("status", [200, 502])
+def test_something_that_is_not_narrowcast_is_an_error_without_the_password(monkeypatch, status):
+    page = httpx.MockTransport(lambda request: httpx.Response(status, html="<h1>Welcome</h1>"))
+    monkeypatch.setattr(httpx, "Client", partial(httpx.Client, transport=page))
+    with Client("http://user:secret@127.0.0.1:1") as client:
+        for call in (
+            client.health,
+            client.networks,
+            lambda: client.infer("a", {}),
+            lambda: client.samples("a"),
+        ):
+            with pytest.raises(ClientError, match="not as a Narrowcast server") as caught:
+                call()
+            assert (caught.value.code, "secret" in str(caught.value)) == ("unexpected_reply", False)

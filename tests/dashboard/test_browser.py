@@ -1,0 +1,292 @@
+import io
+import json
+import re
+import subprocess
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from playwright.sync_api import expect
+
+from tests.dashboard.models import HOSTILE_FILE, HOSTILE_OUTPUT, deep, hostile
+from tests.service import models
+from tests.service.harness import ROOT, Server, wait_for
+
+pytestmark = pytest.mark.slow
+
+IRIS = [ROOT / "examples" / name for name in ("iris.onnx", "iris_samples.npy")]
+PHONE = {"viewport": {"width": 360, "height": 700}}
+
+
+def file(name, content):
+    return {"name": name, "mimeType": "application/octet-stream", "buffer": content}
+
+
+def region(page, name):
+    return page.get_by_role("region", name=name, exact=True)
+
+
+def figure(scope, name):
+    return scope.get_by_role("group", name=name, exact=True).locator(".value")
+
+
+def press(scope, name):
+    scope.get_by_role("button", name=name, exact=True).click()
+
+
+def choose(page, files):
+    page.get_by_label("Drop a model").set_input_files(files)
+
+
+def cells(page):
+    return page.get_by_role("listbox").locator(".cell")
+
+
+def run(page, output):
+    press(page, "Run")
+    return json.loads(page.get_by_role("group", name=output, exact=True).text_content())
+
+
+def stored(server):
+    return {entry.network_id for entry in server.client.networks()}
+
+
+def test_upload_see_the_layers_run_a_request_and_watch_the_counters(visit, tmp_path, request):
+    fresh = Server(tmp_path / "data")
+    request.addfinalizer(fresh.stop)
+    health, page = visit("/", at=fresh), visit("/", at=fresh)
+    requests = health.get_by_role("group", name="Requests a second")
+    expect(requests).to_contain_text("0 in the last minute")
+    for backend in fresh.client.backends():
+        expect(region(health, "Backends")).to_contain_text(backend.reason or backend.device, ignore_case=True)
+
+    page.get_by_role("link", name="Upload a model").click()
+    choose(page, IRIS)
+    page.get_by_role("checkbox", name="bf16").check()
+    page.get_by_label("Name").fill("iris")
+    press(page, "Optimize")
+    expect(page.get_by_role("heading", level=1)).to_have_text("iris:1")
+
+    network = fresh.client.network("iris")
+    assert (network.options["reduce_fp32_to_bf16"], network.accuracy.samples) == (True, "uploaded")
+    expect(region(page, "Layers").locator("tbody button")).to_have_text(
+        [layer.name for layer in network.layers]
+    )
+    expect(page.locator('.cell[data-dtype="bfloat16"]:not(.converter)')).to_have_text(["FullyConnected"] * 3)
+    expect(figure(page, "Weights")).to_have_text(f"{network.summary.weight_bytes_after / 1000:.3g} kB")
+
+    inputs = page.get_by_role("textbox", name="measurements")
+    assert_allclose(json.loads(inputs.input_value()), np.load(IRIS[1]), rtol=1e-6)
+    inputs.fill(json.dumps(models.ROW))
+    assert_allclose(run(page, "probabilities"), [[1, 0, 0]], atol=0.01)  # A setosa.
+    expect(requests).to_contain_text("1 in the last minute")
+    expect(figure(health, "Median latency")).to_contain_text("s")
+    expect(region(health, "Loaded networks")).to_contain_text("iris:1")
+    expect(region(health, "Requests").locator('path[data-tone="main"]')).to_have_attribute(
+        "d", re.compile("^M")
+    )
+
+
+def test_fp16_with_bf16_is_refused_in_the_servers_words(visit, server, tmp_path):
+    (tmp_path / "large.onnx").write_bytes(bytes(50 * 2**20))
+    before = stored(server)
+    page = visit("/#/upload", refusals=[422])
+    choose(page, tmp_path / "large.onnx")  # The refusal comes while this is still being sent.
+    page.get_by_role("checkbox", name="fp16").check()
+    page.get_by_role("checkbox", name="bf16").check()
+    press(page, "Optimize")
+    problem = server.optimize(b"", {"reduce_fp32_to_fp16": True, "reduce_fp32_to_bf16": True}).json()
+    expect(page.get_by_role("alert")).to_have_text(f"{problem['error']} conflicting_precision")
+    assert stored(server) == before
+
+
+def test_a_dropped_file_that_is_no_model_fails_its_job(visit):
+    page = visit("/#/upload")
+    drop = page.evaluate_handle(
+        "() => { const d = new DataTransfer(); d.items.add(new File(['hi'], 'a.onnx')); return d; }"
+    )
+    page.get_by_text("Drop a model").dispatch_event("drop", {"dataTransfer": drop})
+    press(page, "Optimize")
+    expect(page.get_by_role("alert")).to_contain_text("invalid_model")
+
+
+def test_hostile_names_stay_text_in_the_page_and_in_curl(visit, tmp_path):
+    page = visit("/#/upload", refusals=[422])
+    choose(page, file(HOSTILE_FILE, hostile()))
+    expect(page.get_by_role("listitem")).to_contain_text(
+        "<img src=x onerror=alert(1)>\"'[bold]\\u001b[31m.onnx"
+    )
+    press(page, "Optimize")
+    cells(page).last.click()
+    expect(region(page, "Layer details")).to_contain_text("layer<img src=x onerror=alert(1)>")
+    page.locator("textarea").fill("[[1]]")
+    press(page, "Run")
+    expect(page.get_by_role("alert")).to_contain_text("in<img src=x")
+    page.locator("textarea").fill(json.dumps(models.ROW))
+    press(page, "Run")
+    expect(page.locator(".answer")).to_contain_text("out<img src=x")
+    assert page.locator("main img").count() == 0
+    assert not re.search("[\x1b\x9b\u202e]", page.locator("main").text_content())
+
+    command = page.get_by_role("group", name="curl command").text_content()
+    assert re.fullmatch("[ -~\n]*", command)
+    reply = subprocess.run(["sh", "-c", command], cwd=tmp_path, capture_output=True, check=True).stdout
+    assert_allclose(json.loads(reply)["outputs"][HOSTILE_OUTPUT]["data"], models.dense_answer()[0], rtol=1e-5)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_thousand_layers_can_be_searched_walked_and_timed(visit, server):
+    network = server.client.optimize(deep(), {"reduce_fp32_to_bf16": True, "keep_fp32": ["/block.17/*"]})
+    page = visit(f"/#/networks/{network.network_id}", viewport={"width": 1280, "height": 800})
+    expect(cells(page)).to_have_count(len(network.layers))
+    assert len(network.layers) > 1000
+    assert page.locator(".map").bounding_box()["height"] < 800
+    assert cells(page).first.bounding_box()["width"] >= 12
+
+    page.locator(".map").focus()
+    for key in ("End", "ArrowLeft"):
+        page.keyboard.press(key)
+    expect(region(page, "Layer details")).to_contain_text(network.layers[-2].name)
+    last = page.locator("[aria-selected]").bounding_box()
+    page.keyboard.press("ArrowUp")
+    assert page.locator("[aria-selected]").bounding_box()["x"] == last["x"]
+    expect(region(page, "Layer details")).not_to_contain_text(network.layers[-2].name)
+    page.keyboard.press("Escape")
+
+    kept = next(layer for layer in network.layers if layer.name == "/block.17/MatMul")
+    page.get_by_label("Search layers").fill("BLOCK.17/ fullyconnected")
+    rows = region(page, "Layers").locator("tbody tr")
+    expect(rows).to_contain_text([kept.reason], ignore_case=True)
+    assert (rows.count(), page.locator(".cell:not(.dimmed)").count()) == (1, 1)
+
+    press(page, "Time")
+    expect(rows.locator('[data-label="Time"]')).to_have_text(re.compile(r"[\d.]+\s[µm]s"))
+    expect(region(page, "Layer details")).to_contain_text("Time by operator")
+
+
+def test_two_networks_side_by_side(visit, server, dense):
+    other = server.client.optimize(source="dense", options={})
+    page = visit(f"/#/networks/dense/beside/{other.network_id}")
+    expect(figure(page, "Weights")).to_have_text(["24 B", "48 B"])
+    expect(figure(page, "Latency")).to_have_text([re.compile(r"[\d.]+\s[µm]s")] * 2)
+    differences = region(page, "Layers that differ").locator("tbody tr")
+    expect(differences).to_have_text([re.compile(r"fcFullyConnected\w+bfloat16\w+float32")])
+
+
+def test_one_click_compares_precisions_and_keeps_only_what_is_published(visit, server, dense):
+    before = stored(server)
+    page = visit("/#/networks/dense")
+    press(page, "Compare precisions")
+    result = region(page, "Which precision?")
+    expect(result.locator("tbody td:first-child")).to_have_text(["float32", "fp16", "bf16", "hybrid"])
+    expect(result).to_contain_text("on uploaded samples")
+    assert stored(server) == before
+
+    result.get_by_label("Accept an error up to").fill("0")
+    expect(result.get_by_role("status")).to_contain_text("Use float32.")
+    expect(result.get_by_text("Error over 0")).to_have_count(3)
+
+    press(result, "Publish hybrid")
+    page.get_by_role("dialog").get_by_label("Name").fill("chosen")
+    press(page.get_by_role("dialog"), "Publish")
+    expect(page.get_by_role("heading", level=1)).to_have_text("chosen:1")
+    assert server.client.network("chosen").options == {"hybrid_int8": True}
+
+    press(page, "Delete…")
+    press(page.get_by_role("dialog"), "Delete")
+    expect(page.get_by_role("heading", level=1)).to_have_text("Networks")
+    assert stored(server) == before
+
+
+def test_a_comparison_of_an_upload_publishes_its_winner(visit, server):
+    before = stored(server)
+    page = visit("/#/upload")
+    choose(page, file("model", models.dense(seed=5)))
+    page.get_by_label("Name").fill("winner")
+    press(page, "Compare precisions")
+    expect(region(page, "Which precision?")).to_contain_text("as winner:1")
+    assert stored(server) - before == {server.client.network("winner").network_id}
+
+
+def test_leaving_the_page_during_a_comparison_deletes_its_networks(visit, server, dense):
+    before = stored(server)
+    page = visit("/#/networks/dense")
+    page.route("**/infer", lambda route: None)  # Timing begins, and never ends.
+    with page.expect_request("**/infer"):
+        press(page, "Compare precisions")
+    assert stored(server) > before
+    page.evaluate("dispatchEvent(new PageTransitionEvent('pagehide'))")
+    wait_for(lambda: page.wait_for_timeout(20) or stored(server) == before)
+
+
+def test_numpy_files_are_read_exactly(visit, server):
+    server.client.optimize(models.echo(), name="echo")
+    feed = models.echo_feed() | {"f32": np.array([0.1, -3e38, 1 / 3], ">f4")}
+    feed["größe"] = feed["größe"].astype(str)
+    np.savez_compressed(content := io.BytesIO(), **feed)
+    page = visit("/#/networks/echo")
+    page.get_by_label("Request file").set_input_files(file("all.npz", content.getvalue()))
+    expect(page.get_by_text("Filled in from all.npz")).to_be_visible()
+    press(page, "Run")
+    del feed["u8"]
+    for name, sent in feed.items():
+        shown = json.loads(page.get_by_role("group", name=f"{name}_out", exact=True).text_content())
+        assert np.array(shown, sent.dtype).tolist() == sent.tolist()
+
+
+def test_a_column_major_file_keeps_its_rows_and_a_cut_one_is_refused(visit, dense):
+    np.save(content := io.BytesIO(), rows := np.asfortranarray(np.arange(12.0).reshape(3, 4)))
+    page = visit("/#/networks/dense")
+    page.get_by_label("Request file").set_input_files(file("x.npy", content.getvalue()))
+    expect(page.locator("textarea")).to_have_value(json.dumps(rows.astype(int).tolist()))
+    page.get_by_label("Request file").set_input_files(file("x.npy", content.getvalue()[:-1]))
+    expect(page.get_by_role("alert")).to_contain_text("cut short")
+
+
+def test_a_key_is_asked_for_and_a_stopped_server_is_noticed(visit, tmp_path, request):
+    locked = Server(tmp_path / "data", env={"NARROWCAST_API_KEYS": "sesame"})
+    request.addfinalizer(locked.stop)
+    page = visit("/#/networks", at=locked, refusals=[401, "net::ERR_"])
+    for key, outcome in (("wrong", "The key is not one of"), ("sesame", "No networks yet")):
+        page.get_by_role("dialog").get_by_label("Key").fill(key)
+        page.keyboard.press("Enter")
+        expect(page.get_by_text(outcome)).to_be_visible()
+    expect(page.locator("#status")).to_have_text("Healthy")
+    locked.stop()
+    expect(page.locator("#status")).to_have_text("Unreachable")
+
+
+def test_no_view_is_wider_than_a_phone(visit, dense):
+    page = visit("/", **PHONE)
+    views = {
+        "/networks": "tbody",
+        "/upload": ".drop",
+        "/networks/dense": "textarea",
+        "/networks/dense/beside/dense": ".map",
+        "/": ".tile",
+    }
+    for path, ready in views.items():
+        page.evaluate("path => location.hash = path", path)
+        page.locator(ready).first.wait_for()
+        assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["viewport"]["width"], path
+
+
+def test_the_theme_follows_the_system_until_it_is_switched(visit):
+    page = visit("/", color_scheme="dark")
+
+    def brightness():
+        return int(
+            re.search(r"\d+", page.evaluate("getComputedStyle(document.documentElement).backgroundColor"))[0]
+        )
+
+    assert brightness() < 50
+    press(page, "Switch between light and dark")
+    page.reload()
+    wait_for(lambda: brightness() > 200)
+
+
+def test_the_api_explorer_needs_no_other_host(visit):
+    page = visit("/")
+    page.get_by_role("link", name="API").click()
+    expect(page.get_by_text("/optimize", exact=True)).to_be_visible()
+    expect(page.get_by_text("/infer", exact=True)).to_be_visible()
