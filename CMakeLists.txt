@@ -14,7 +14,8 @@ find_package(Threads REQUIRED)
 
 set(NATIVE ${CMAKE_CURRENT_SOURCE_DIR}/engine/backends/cpu_acc/native)
 file(GLOB SOURCES CONFIGURE_DEPENDS ${NATIVE}/*.cpp ${NATIVE}/ops/*.cpp)
-nanobind_add_module(_native NOMINSIZE ${SOURCES})
+# Symbols stay, so that `perf` can name the kernels.
+nanobind_add_module(_native NOMINSIZE NOSTRIP ${SOURCES})
 target_link_libraries(_native PRIVATE Threads::Threads)
 
 set(FLAGS -Wall -Wextra -fno-math-errno -fno-strict-aliasing)
@@ -38,7 +39,12 @@ endfunction()
 add_kernels(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_kernels(avx2 -mavx2 -mfma -mf16c)
+  add_kernels(avx512 -mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl
+              $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized -Wno-uninitialized>)  # False alarms in GCC 12's own headers.
   target_compile_definitions(_native PRIVATE NARROWCAST_X86)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_kernels(neon -DUSE_NEON)
+  target_compile_definitions(_native PRIVATE NARROWCAST_ARM)
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION engine/backends/cpu_acc)

@@ -87,8 +87,14 @@ def test_a_pinned_layer_in_a_chain_falls_back_between_converters():
     proto = model.build(model.Neg(model.Floor(model.Abs(model.input("x", [4])), name="B")))
     network = optimize(proto, literal(**FP16, pin_backends={"B": "CpuOrt"}, **REF))
     assert sequence(network) == [
-        DOWN, ("Abs", "float16", "float16"), UP, ("Floor", "float32", "float32"), DOWN, ("Neg", "float16", "float16"), UP
-    ]  # fmt: skip
+        DOWN,
+        ("Abs", "float16", "float16"),
+        UP,
+        ("Floor", "float32", "float32"),
+        DOWN,
+        ("Neg", "float16", "float16"),
+        UP,
+    ]
     assert [layer.backend for layer in network.layers] == ["CpuRef"] * 2 + ["CpuOrt"] * 3 + ["CpuRef"] * 2
     assert only(network.run({"x": [-1.5, 0, 2.5, 7]})).tolist() == [-1, 0, -2, -7]
 

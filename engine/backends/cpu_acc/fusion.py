@@ -8,7 +8,7 @@ from engine.backends.cpu_acc.steps import RESIDUAL, Step
 from engine.dtypes import HALVES
 from engine.graph import DATA, Graph, Layer
 
-_PRODUCTS = frozenset({"fully_connected", "conv", "depthwise_conv"})
+_PRODUCTS = frozenset({"fully_connected", "conv", "depthwise_conv", "narrow_conv"})
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,8 @@ def fuse(
         if steps[layer.name].op not in _PRODUCTS:
             continue
         fused = Fused(steps[layer.name], layer, layer)
-        if (add := follower(fused, "add")) and add.inputs[0] != add.inputs[1]:
+        add = follower(fused, "add") if fused.step.op != "narrow_conv" else None  # Its rows are padded.
+        if add and add.inputs[0] != add.inputs[1]:
             residual = next(name for name in add.inputs if name != layer.outputs[0])
             fused = Fused(replace(fused.step, inputs=[*fused.step.inputs[:RESIDUAL], residual]), layer, add)
             hosts[add.name] = layer

@@ -32,6 +32,15 @@ def pack_filters(weights: Array, groups: int) -> Array:
     return aligned(np.stack([pack_panels(group.T) for group in filters]))
 
 
+def spread_filters(weights: Array, spread: int, stride: int) -> Array:
+    """Wider filters that compute `spread` neighbouring pixels at once: copy i is shifted by i strides."""
+    *outer, width = weights.shape
+    wide = np.zeros((spread, *outer, width + (spread - 1) * stride), weights.dtype)
+    for pixel in range(spread):
+        wide[pixel, ..., pixel * stride : pixel * stride + width] = weights
+    return wide.reshape(-1, *wide.shape[2:])
+
+
 def aligned(array: Array) -> Array:
     """A dense copy that starts on a cache line."""
     memory = np.empty(array.nbytes + _CACHE_LINE, np.uint8)

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from engine.backends.cpu_acc.packing import pack_filters, pack_panels
+from engine.backends.cpu_acc.packing import PANEL_WIDTH, pack_filters, pack_panels, spread_filters
 from engine.backends.cpu_acc.steps import Prepared, Rule, Step, constant_input, require
-from engine.dtypes import SHORT_NAMES
+from engine.dtypes import SHORT_NAMES, Array
 from engine.graph import ATTENTION, BIAS, DATA, FULLY_CONNECTED, SCALES, WEIGHTS, Graph, Layer
 from engine.signatures import is_hybrid
 
@@ -68,16 +68,38 @@ def conv(layer: Layer, graph: Graph) -> Step:
         "channels": weights.shape[1] * groups,
         "columns": len(weights),
     }
+    bias: str | Prepared = layer.input(BIAS)
+    stride = layer.attributes.get("strides", [1])[-1]
     if groups > 1 and weights.shape[:2] == (groups, 1):
         op, filters = (
             "depthwise_conv",
             Prepared(f"taps of {name}", lambda: weights.reshape(groups, -1).T.copy()),
         )
+    elif (spread := _spread(layer, graph, weights, stride)) > 1:
+        op, settings["spread"] = "narrow_conv", spread
+        filters = Prepared(
+            f"spread {stride} of {name}", lambda: pack_filters(spread_filters(weights, spread, stride), 1)
+        )
+        if own := layer.input(BIAS):
+            bias = Prepared(f"{spread} copies of {own}", lambda: np.tile(graph.constants[own], spread))
     else:
         op, filters = "conv", Prepared(f"filters {groups} of {name}", lambda: pack_filters(weights, groups))
         settings |= {"group": groups} if groups > 1 else {}
-    inputs: list[str | Prepared] = [layer.inputs[DATA], filters, layer.input(BIAS), ""]
-    return Step(op, inputs, settings, kernel=f"{op}_{SHORT_NAMES[layer.reads[WEIGHTS]]}")
+    return Step(
+        op,
+        [layer.inputs[DATA], filters, bias, ""],
+        settings,
+        kernel=f"{op}_{SHORT_NAMES[layer.reads[WEIGHTS]]}",
+    )
+
+
+def _spread(layer: Layer, graph: Graph, weights: Array, stride: int) -> int:
+    """How many neighbouring pixels one panel should compute."""
+    plain = layer.attributes.get("group", 1) == 1 and layer.attributes.get("dilations", [1])[-1] == 1
+    if not plain or (layer.input(BIAS) and layer.inputs[BIAS] not in graph.constants):
+        return 1
+    # Windows that do not overlap share no work.
+    return max(1, PANEL_WIDTH // len(weights)) if weights.shape[-1] >= 2 * stride else 1
 
 
 def pool(layer: Layer, graph: Graph) -> Step:

@@ -61,7 +61,7 @@ def test_without_the_guard_these_really_break(name):
 @pytest.mark.parametrize("precision", [FP16, BF16, BF16 | {"scope": "network"}, {"hybrid_int8": True}])
 @pytest.mark.parametrize("name", NAMES)
 def test_the_exported_model_is_standard_and_gives_the_networks_answer(name, precision, tmp_path):
-    path, feed, expected = load(name)
+    path, feed, _ = load(name)
     network = optimize(path, Options(**precision))
     network.export_onnx(tmp_path / "lowered.onnx")
     onnx.checker.check_model(tmp_path / "lowered.onnx", full_check=True)

@@ -1,13 +1,14 @@
 """What CpuAcc promises beyond agreeing with CpuRef on small tensors."""
 
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import engine
 from engine import Options, optimize
-from engine.backends.cpu_acc import ISA_VARIABLE
+from engine.backends.cpu_acc import ISA_VARIABLE, _native
 from tests.engine.models import (
     BF16,
     FP16,
@@ -31,6 +32,17 @@ ON_ACC = {"backends": ["CpuAcc"]}
 def test_the_native_extension_was_built():
     [info] = [info for info in engine.list_backends() if info.id == "CpuAcc"]
     assert info.available, info.reason
+
+
+def test_every_instruction_set_of_this_cpu_passes_the_self_check():
+    cpu = Path("/proc/cpuinfo")
+    if not cpu.exists():
+        pytest.skip("the CPU's features are listed only on Linux")
+    flags = {"avx512": "avx512vl", "avx2": "avx2", "neon": "asimd"}
+    assert _native.supported_isas() == [
+        *(isa for isa, flag in flags.items() if flag in cpu.read_text().split()),
+        "portable",
+    ]
 
 
 def test_an_instruction_set_that_the_cpu_lacks_makes_it_unavailable(monkeypatch):
@@ -94,6 +106,31 @@ def test_the_integer_product_cannot_saturate(isa):
     proto = model.build(model.MatMul(model.given(np.ones((7, 4001), np.float32)), np.tile(signs, (4001, 1))))
     result = only(optimize(proto, literal(hybrid_int8=True, **ON_ACC)).run(model.feed))
     np.testing.assert_allclose(result, np.tile(4001 * signs, (7, 1)), rtol=1e-6)
+
+
+@pytest.mark.parametrize("precision", [{}, BF16, FP16 | {"scope": "weights"}])
+@pytest.mark.parametrize(
+    ("image", "filters", "settings"),
+    [
+        ((2, 32, 8, 8), (32, 3, 3), {"pads": [1, 1, 1, 1]}),  # Winograd's, down to the last.
+        ((3, 37, 13, 9), (41, 3, 3), {"pads": [2, 0, 1, 1]}),
+        ((1, 33, 5, 231), (48, 3, 3), {}),
+        ((2, 3, 9, 37), (1, 5, 5), {"pads": [2, 2, 2, 2]}),  # Spread over neighbouring pixels.
+        ((1, 8, 4, 41), (5, 3, 9), {"strides": [1, 3]}),
+        ((2, 1, 300), (1, 64), {"strides": [2], "auto_pad": "SAME_LOWER"}),
+    ],
+)
+def test_the_special_convolutions(isa, precision, image, filters, settings):
+    model = Model()
+    kernel = normal(filters[0], image[1], *filters[1:])
+    result = model.Conv(model.given(normal(*image)), kernel, normal(filters[0]), **settings)
+    shape = only(onnx_runtime(model.build(result), model.feed)).shape
+    proto = model.build(model.Relu(model.Add(result, model.given(normal(*shape)))))
+    actual, expected = (
+        optimize(proto, literal(**precision, backends=[name])).run(model.feed)
+        for name in ("CpuAcc", "CpuRef")
+    )
+    assert distance(actual, expected) < 1e-6
 
 
 def residual_block():

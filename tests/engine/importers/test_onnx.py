@@ -258,10 +258,10 @@ def test_external_data_is_read_once_and_no_longer_needed(external):
 def test_missing_and_truncated_external_data(external):
     path, data = external[0], external[0].with_name("weights.bin")
     data.write_bytes(data.read_bytes()[:100])
-    with pytest.raises(engine.InvalidModel, match='"weights.bin" is truncated'):
+    with pytest.raises(engine.InvalidModel, match=r'"weights\.bin" is truncated'):
         optimize(path)
     data.unlink()
-    with pytest.raises(engine.InvalidModel, match='"weights.bin" is missing'):
+    with pytest.raises(engine.InvalidModel, match=r'"weights\.bin" is missing'):
         optimize(path)
     with pytest.raises(engine.InvalidModel, match="by its path"):
         optimize(path.read_bytes())

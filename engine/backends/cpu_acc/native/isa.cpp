@@ -2,18 +2,37 @@
 
 #include <stdexcept>
 
+#include "self_check.h"
+
 namespace narrowcast {
 namespace {
 
-std::vector<std::pair<std::string, const Kernels*>> supported() {
-    std::vector<std::pair<std::string, const Kernels*>> tables;
+using Tables = std::vector<std::pair<std::string, const Kernels*>>;
+
+Tables runnable() {
+    Tables tables;
 #if defined(NARROWCAST_X86)
     // Every CPU with AVX2 and FMA has F16C, which older compilers cannot ask about.
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
-        tables.emplace_back("avx2", &avx2_kernels);
+    const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+    if (avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+        __builtin_cpu_supports("avx512vl"))
+        tables.emplace_back("avx512", &avx512_kernels);
+    if (avx2) tables.emplace_back("avx2", &avx2_kernels);
+#elif defined(NARROWCAST_ARM)
+    tables.emplace_back("neon", &neon_kernels);
 #endif
-    tables.emplace_back("portable", &portable_kernels);
     return tables;
+}
+
+const Tables& supported() {
+    static const Tables checked = [] {
+        Tables tables = runnable();
+        const std::vector<float> expected = exercise(portable_kernels);
+        std::erase_if(tables, [&](const auto& entry) { return !agree(exercise(*entry.second), expected); });
+        tables.emplace_back("portable", &portable_kernels);
+        return tables;
+    }();
+    return checked;
 }
 
 }  // namespace

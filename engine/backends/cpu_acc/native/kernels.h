@@ -64,6 +64,14 @@ struct Product {
     int64_t out_stride = 0;
 };
 
+// Rows of 2x2 patches of a convolution's output, counted through the whole batch.
+struct Patches {
+    const float* transformed;  // The input of every patch, as 16 planes of [patch, channel].
+    int64_t plane;             // The distance between planes.
+    int64_t height, width;     // Of one output image, in pixels.
+    int64_t first_row, rows;
+};
+
 // A kernel that returns bool reports whether a finite value became infinite on narrowing.
 struct Kernels {
     void (*widen)(DType from, const void* in, float* out, int64_t count);
@@ -84,9 +92,15 @@ struct Kernels {
     bool (*multiply)(const Product& product, int64_t first_row, int64_t end_row, int64_t panel);
     // Each column has its own filter: `panels` is float32 [tap, column], and a tap is one element per column.
     bool (*multiply_depthwise)(const Product& product, int64_t first_row, int64_t end_row);
+    // Transforms the 4x4 pixels from `corner` on, whose lines lie `line` apart, into one entry of each plane.
+    void (*winograd_input)(const float* corner, int64_t line, int64_t channels, float* out, int64_t plane);
+    // `depth` is the channel count. `scratch` holds 4 * depth + 20 * (patches + 1) panel lines.
+    bool (*multiply_winograd)(const Product& product, const Patches& block, int64_t panel, float* scratch);
 };
 
 extern const Kernels portable_kernels;
 extern const Kernels avx2_kernels;
+extern const Kernels avx512_kernels;
+extern const Kernels neon_kernels;
 
 }  // namespace narrowcast

@@ -66,11 +66,10 @@ Window checked_window(const Call& call) {
 }
 
 // The weights are each group's panels in turn, with depth ordered as [kernel row, kernel column, channel].
-void convolution(Call& call) {
-    const Window window = checked_window(call);
+void convolve_directly(Call& call, const Window& window, const Epilogue& epilogue) {
     const Tensor& weights = call.input(kWeights);
-    const int64_t groups = call.has("group") ? call.integer("group") : 1, columns = call.integer("columns");
-    Epilogue epilogue(call, window.output_shape(columns), columns, true);
+    const int64_t groups = call.has("group") ? call.integer("group") : 1,
+                  columns = epilogue.result().shape[1];
     const Tensor image = padded_image(call, window), offsets = window_offsets(call, window);
     const bool whole_rows = groups == 1 && window.x.dilation == 1;
     const Shape taps = tap_offsets(window, whole_rows);
@@ -87,7 +86,89 @@ void convolution(Call& call) {
         product.weight_dtype = weights.dtype;
         multiply_in_parallel(call, product, window.pixels());
     }
+}
+
+// Decided by one image's size, so that an answer does not depend on the batch.
+bool suits_winograd(const Call& call, const Window& window) {
+    const auto plain = [](const WindowAxis& axis) {
+        return axis.kernel == 3 && axis.stride == 1 && axis.dilation == 1;
+    };
+    return plain(window.y) && plain(window.x) && !call.has("group") && window.batch > 0 &&
+           window.channels >= 32 && call.integer("columns") >= 32 &&
+           divide_up(window.y.out, 2) * divide_up(window.x.out, 2) >= 16;
+}
+
+void convolve_by_winograd(Call& call, Window window, const Epilogue& epilogue) {
+    window.y.after += window.y.out % 2;
+    window.x.after += window.x.out % 2;
+    const int64_t channels = window.channels, line = window.x.padded() * channels;
+    const int64_t down = divide_up(window.y.out, 2), across = divide_up(window.x.out, 2),
+                  rows = window.batch * down;
+    // An odd number of cache lines, or the 16 planes would compete for one cache set.
+    const Tensor planes =
+        call.allocate(DType::Float32, {16, (divide_up(rows * across * channels, 16) | 1) * 16});
+    {
+        const Tensor image = padded_image(call, window);
+        call.parallel_ranges(rows, 16 * across * channels, [&](int64_t first, int64_t end, int) {
+            for (int64_t row = first; row < end; ++row) {
+                const float* top =
+                    image.as<float>() + (row / down * window.y.padded() + row % down * 2) * line;
+                for (int64_t patch = 0; patch < across; ++patch)
+                    call.kernels.winograd_input(top + 2 * patch * channels, line, channels,
+                                                planes.as<float>() + (row * across + patch) * channels,
+                                                planes.shape[1]);
+            }
+        });
+    }
+
+    Product product = epilogue.product();
+    product.panels = call.input(kWeights).data;
+    product.weight_dtype = call.input(kWeights).dtype;
+    product.depth = channels;
+    constexpr int64_t kPatchesPerBlock = 96;
+    const int64_t block = divide_up(rows, divide_up(rows * across, kPatchesPerBlock));
+    const int64_t panels = divide_up(product.columns, kPanelWidth);
+    const Tensor scratch = call.scratch_per_thread((4 * channels + 20 * (block * across + 1)) * kPanelWidth);
+    call.parallel(
+        divide_up(rows, block) * panels, double(planes.size()) * double(panels),
+        [&](int64_t task, int thread) {
+            const int64_t first = task / panels * block;
+            const Patches patches{planes.as<float>(), planes.shape[1], window.y.out,
+                                  window.x.out,       first,           std::min(block, rows - first)};
+            call.note_overflow(
+                call.kernels.multiply_winograd(product, patches, task % panels, row_of(scratch, thread)));
+        });
+}
+
+void convolution(Call& call) {
+    const Window window = checked_window(call);
+    const int64_t columns = call.integer("columns");
+    Epilogue epilogue(call, window.output_shape(columns), columns, true);
+    suits_winograd(call, window) ? convolve_by_winograd(call, window, epilogue)
+                                 : convolve_directly(call, window, epilogue);
     epilogue.publish();
+}
+
+// Too few filters to fill a panel: it holds shifted copies of them, and computes "spread" neighbouring
+// pixels.
+void narrow_convolution(Call& call) {
+    const Window window = checked_window(call);
+    const int64_t spread = call.integer("spread"), columns = call.integer("columns");
+    Window wide = window;
+    wide.x.kernel += (spread - 1) * window.x.stride;
+    wide.x.stride *= spread;
+    wide.x.out = divide_up(window.x.out, spread);
+    wide.x.after +=
+        std::max<int64_t>(0, (wide.x.out - 1) * wide.x.stride + wide.x.kernel - window.x.padded());
+    const Epilogue epilogue(call, wide.output_shape(spread * columns), spread * columns, true);
+    convolve_directly(call, wide, epilogue);
+
+    const int64_t line = wide.x.out * spread * columns;
+    Tensor result =
+        gathered(call, epilogue.result(), {window.batch * window.y.out, window.x.out * columns}, {line, 1});
+    result.shape = window.output_shape(columns);
+    result.channels_last = true;
+    call.set_output(result);
 }
 
 // One filter for each channel. The weights are [tap, channel].
@@ -114,7 +195,9 @@ void depthwise_convolution(Call& call) {
 }  // namespace
 
 OperatorTable convolution_operators() {
-    return {{"conv", {convolution, true}}, {"depthwise_conv", {depthwise_convolution, true}}};
+    return {{"conv", {convolution, true}},
+            {"depthwise_conv", {depthwise_convolution, true}},
+            {"narrow_conv", {narrow_convolution, true}}};
 }
 
 }  // namespace narrowcast

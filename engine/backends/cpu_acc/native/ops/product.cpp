@@ -84,7 +84,10 @@ void multiply_in_parallel(Call& call, const Product& product, int64_t rows) {
     constexpr int64_t kBlockFloats = 64 * 1024, kTileRows = 6;
     const int64_t fitting = std::clamp<int64_t>(kBlockFloats / std::max<int64_t>(product.depth, 1), 64, 192);
     const int64_t to_share = std::min(divide_up(4 * call.threads(), panels), divide_up(rows, kTileRows));
-    const int64_t block = round_up(divide_up(rows, std::max(divide_up(rows, fitting), to_share)), kTileRows);
+    int64_t blocks = std::max(divide_up(rows, fitting), to_share);
+    // With enough rows, each thread takes its own: it then reads what it wrote, not the other cores' caches.
+    if (rows >= 24 * call.threads()) blocks = round_up(blocks, call.threads());
+    const int64_t block = divide_up(rows, blocks);
     const double cost = double(std::max<int64_t>(rows, 4)) * double(depth) * double(panels);
     call.parallel(divide_up(rows, block) * panels, cost, [&](int64_t task, int) {
         const int64_t first = task / panels * block;

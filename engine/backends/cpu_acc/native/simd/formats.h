@@ -21,7 +21,9 @@ ALWAYS_INLINE Ints finite_from(Vec x, float limit) {
 }
 
 ALWAYS_INLINE Bits extend(Halves x) {
-#if defined(__AVX2__)
+#if defined(__AVX512F__)
+    return Bits(_mm512_cvtepu16_epi32(__m256i(x)));
+#elif defined(__AVX2__)
     return Bits(_mm256_cvtepu16_epi32(__m128i(x)));
 #else
     return __builtin_convertvector(x, Bits);
@@ -32,7 +34,15 @@ struct Float16 {
     using Stored = uint16_t;
     using Packed = Halves;
 
-#if defined(__F16C__)
+#if defined(__AVX512F__)
+    static ALWAYS_INLINE Vec widen(Halves x) { return _mm512_cvtph_ps(__m256i(x)); }
+    static ALWAYS_INLINE Halves narrow(Vec x) {
+        return Halves(_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+    }
+#elif defined(USE_NEON)
+    static ALWAYS_INLINE Vec widen(Halves x) { return Vec(vcvt_f32_f16(float16x4_t(x))); }
+    static ALWAYS_INLINE Halves narrow(Vec x) { return Halves(vcvt_f16_f32(float32x4_t(x))); }
+#elif defined(__F16C__)
     static ALWAYS_INLINE Vec widen(Halves x) { return _mm256_cvtph_ps(__m128i(x)); }
     static ALWAYS_INLINE Halves narrow(Vec x) {
         return Halves(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));

@@ -1,6 +1,7 @@
 // Compiled once for each instruction set, with KERNEL_TABLE naming the result.
 #include "simd/multiply.h"
 #include "simd/rows.h"
+#include "simd/winograd.h"
 
 namespace narrowcast {
 
@@ -17,6 +18,8 @@ const Kernels KERNEL_TABLE = {
     .transpose_to_panel = transpose_to_panel,
     .multiply = multiply,
     .multiply_depthwise = multiply_depthwise,
+    .winograd_input = winograd_input,
+    .multiply_winograd = multiply_winograd,
 };
 
 }  // namespace narrowcast

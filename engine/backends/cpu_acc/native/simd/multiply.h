@@ -11,7 +11,9 @@ namespace {
 
 constexpr int kVectors = kPanelWidth / kLanes;
 // As many rows as leave registers for a panel's line and one broadcast.
-#if defined(__AVX2__)
+#if defined(__AVX512F__)
+constexpr int kTileRows = 10;  // Here the limit is the registers for row pointers.
+#elif defined(__AVX2__)
 constexpr int kTileRows = 6;
 #elif defined(__aarch64__)
 constexpr int kTileRows = 5;
@@ -37,11 +39,17 @@ struct FloatLine {
 struct BFloat16Line : FloatLine<BFloat16> {
     // Word j holds column j in its low half and column j + 8 in its high half: a shift or a mask widens them.
     static ALWAYS_INLINE void read(const char* line, Vec (&weights)[kVectors]) {
+#if defined(__AVX512F__)
+        const Bits words =
+            Bits(_mm512_broadcast_i64x4(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(line))));
+        weights[0] = Vec(words << Bits{16, 16, 16, 16, 16, 16, 16, 16} & 0xffff0000);
+#else
         for (int v = 0; v < kVectors / 2; ++v) {
             const Bits words = load<Bits>(line + v * sizeof(Bits));
             weights[v] = Vec(words << 16);
             weights[v + kVectors / 2] = Vec(words & 0xffff0000);
         }
+#endif
     }
 };
 
@@ -62,17 +70,32 @@ struct Int8Line {
     }
 };
 
-// Addresses to prefetch: while one panel is multiplied, its tiles share the job of fetching the next.
-struct Lookahead {
-    uintptr_t address;
-    int64_t bytes_per_step;
+constexpr int kLinesPerStep = 4;
+
+// Tiles are as even as can be: 8 rows run as 4 + 4, since a tile of 2 would idle the multipliers.
+struct Tiling {
+    explicit Tiling(int64_t rows)
+        : count((rows + kTileRows - 1) / kTileRows), fewest(rows / count), taller(rows % count) {}
+    int64_t rows(int64_t tile) const { return fewest + (tile < taller); }
+
+    int64_t count, fewest, taller;
 };
 
-constexpr int kLinesPerStep = 4;
+// Addresses to prefetch: while one panel is multiplied, its tiles share the job of fetching the next.
+struct Lookahead {
+    Lookahead(const char* next_panel, int64_t bytes, int64_t tiles, int64_t lines_per_tile)
+        : address(reinterpret_cast<uintptr_t>(next_panel)),
+          bytes_per_tile(bytes / tiles),
+          bytes_per_step(lines_per_tile ? kLinesPerStep * bytes / (tiles * lines_per_tile) : 0) {}
+    void next_tile() { address += bytes_per_tile; }
+
+    uintptr_t address;
+    int64_t bytes_per_tile, bytes_per_step;
+};
 
 template <class Line, int kRows>
 __attribute__((noinline)) void accumulate(const Product& product, int64_t first_row, const char* line,
-                                          Lookahead ahead, float* tile) {
+                                          const Lookahead& ahead, float* tile) {
     using Row = typename Line::Row;
     using Sum = typename Line::Sum;
     const Row* rows[kRows];
@@ -85,26 +108,32 @@ __attribute__((noinline)) void accumulate(const Product& product, int64_t first_
     const auto add_line = [&](int64_t k, const char* from) __attribute__((always_inline)) {
         Sum weights[kVectors];
         Line::read(from, weights);
-#pragma GCC unroll 8
+#pragma GCC unroll 16
         for (int r = 0; r < kRows; ++r)
 #pragma GCC unroll 4
             for (int v = 0; v < kVectors; ++v) {
                 sums[r][v] += Line::times(rows[r] + k, weights[v]);
 #if defined(__AVX2__)
-                // Stops the compiler from regrouping integer sums, which spills them to the stack.
-                if constexpr (Line::kDepth > 1) asm("" : "+x"(sums[r][v]));
+                // Keeps each sum in its register. Left alone, GCC shuffles float sums and spills integer
+                // ones.
+                if constexpr (Line::kDepth > 1)
+                    asm("" : "+v"(sums[r][v]));
+                else
+                    asm volatile("" : "+v"(sums[r][v]));
 #endif
             }
     };
 
+    uintptr_t wanted = ahead.address;
+    const int64_t advance = ahead.bytes_per_step;
     for (int64_t tap = 0; tap < product.taps; ++tap) {
         int64_t k = product.tap_offsets ? product.tap_offsets[tap] : 0;
         const int64_t end = k + product.depth;
         for (; k + kLinesPerStep * Line::kDepth <= end; k += kLinesPerStep * Line::kDepth) {
 #pragma GCC unroll 4
             for (int offset = 0; offset < kLinesPerStep * Line::kBytes; offset += 64)
-                __builtin_prefetch(reinterpret_cast<const void*>(ahead.address + offset), 0, 2);
-            ahead.address += ahead.bytes_per_step;
+                __builtin_prefetch(reinterpret_cast<const void*>(wanted + offset), 0, 2);
+            wanted += advance;
 #pragma GCC unroll 4
             for (int i = 0; i < kLinesPerStep; ++i) add_line(k + i * Line::kDepth, line + i * Line::kBytes);
             line += kLinesPerStep * Line::kBytes;
@@ -112,7 +141,7 @@ __attribute__((noinline)) void accumulate(const Product& product, int64_t first_
         for (; k < end; k += Line::kDepth, line += Line::kBytes) add_line(k, line);
     }
 
-#pragma GCC unroll 8
+#pragma GCC unroll 16
     for (int r = 0; r < kRows; ++r)
 #pragma GCC unroll 4
         for (int v = 0; v < kVectors; ++v)
@@ -121,7 +150,7 @@ __attribute__((noinline)) void accumulate(const Product& product, int64_t first_
 
 template <class Line, int kRows = kTileRows>
 ALWAYS_INLINE void accumulate_rows(int64_t rows, const Product& product, int64_t first_row, const char* panel,
-                                   Lookahead ahead, float* tile) {
+                                   const Lookahead& ahead, float* tile) {
     if (rows == kRows)
         accumulate<Line, kRows>(product, first_row, panel, ahead, tile);
     else if constexpr (kRows > 1)
@@ -191,16 +220,13 @@ bool multiply_panel(const Product& product, int64_t row, int64_t end_row, int64_
     const int64_t first_column = panel_index * kPanelWidth;
     const auto finish_tile = finisher(product, first_column);
 
-    // Tiles are as even as can be: 8 rows run as 4 + 4, since a tile of 2 would idle the multipliers.
-    const int64_t tiles = (end_row - row + kTileRows - 1) / kTileRows;
-    const int64_t fewest = (end_row - row) / tiles, taller = (end_row - row) % tiles;
-    Lookahead ahead{reinterpret_cast<uintptr_t>(panel) + panel_bytes, kLinesPerStep * Line::kBytes / tiles};
-    const int64_t share = panel_bytes / tiles;
+    const Tiling tiling(end_row - row);
+    Lookahead ahead(panel + panel_bytes, panel_bytes, tiling.count, panel_bytes / Line::kBytes);
 
     bool overflowed = false;
     alignas(64) float tile[kTileRows * kPanelWidth];
-    for (int64_t index = 0; index < tiles; ++index, ahead.address += share) {
-        const int64_t rows = fewest + (index < taller);
+    for (int64_t index = 0; index < tiling.count; ++index, ahead.next_tile()) {
+        const int64_t rows = tiling.rows(index);
         accumulate_rows<Line>(rows, product, row, panel, ahead, tile);
         overflowed |= finish_tile(product, row, rows, first_column, tile);
         row += rows;
@@ -229,8 +255,8 @@ bool multiply_depthwise(const Product& product, int64_t first_row, int64_t end_r
     alignas(64) float tile[kRows * kPanelWidth] = {};
     for (int64_t row = first_row; row < end_row; row += kRows) {
         const int64_t rows = end_row - row < kRows ? end_row - row : kRows;
-        const float*
-            windows[kRows];  // A short tile repeats its first row, which keeps the loop below branchless.
+        // A short tile repeats its first row, which keeps the loop below branchless.
+        const float* windows[kRows];
         for (int r = 0; r < kRows; ++r) windows[r] = image + product.row_offsets[row + (r < rows ? r : 0)];
         for (int64_t column = 0; column < product.columns; column += kPanelWidth) {
             const int64_t left = product.columns - column;

@@ -8,6 +8,8 @@
 
 #if defined(__SSE2__)
 #include <immintrin.h>
+#elif defined(USE_NEON)
+#include <arm_neon.h>
 #endif
 
 #define ALWAYS_INLINE inline __attribute__((always_inline))
@@ -15,7 +17,9 @@
 namespace narrowcast {
 namespace {
 
-#if defined(__AVX2__)
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+#elif defined(__AVX2__)
 constexpr int kLanes = 8;
 #else
 constexpr int kLanes = 4;
@@ -56,7 +60,9 @@ ALWAYS_INLINE Vec magnitude(Vec x) { return Vec(Bits(x) & 0x7fffffff); }
 
 // These two pass on a NaN in `x`.
 ALWAYS_INLINE Vec at_least(Vec x, Vec low) {
-#if defined(__AVX2__)
+#if defined(__AVX512F__)
+    return _mm512_max_ps(low, x);
+#elif defined(__AVX2__)
     return _mm256_max_ps(low, x);
 #else
     return low > x ? low : x;
@@ -64,7 +70,9 @@ ALWAYS_INLINE Vec at_least(Vec x, Vec low) {
 }
 
 ALWAYS_INLINE Vec at_most(Vec x, Vec high) {
-#if defined(__AVX2__)
+#if defined(__AVX512F__)
+    return _mm512_min_ps(high, x);
+#elif defined(__AVX2__)
     return _mm256_min_ps(high, x);
 #else
     return high < x ? high : x;
@@ -91,7 +99,9 @@ ALWAYS_INLINE float largest_lane(Vec x) {
 }
 
 ALWAYS_INLINE bool any_lane(Ints mask) {
-#if defined(__AVX2__)
+#if defined(__AVX512F__)
+    return _mm512_test_epi32_mask(__m512i(mask), __m512i(mask)) != 0;
+#elif defined(__AVX2__)
     return !_mm256_testz_si256(__m256i(mask), __m256i(mask));
 #else
     return mask[0] | mask[1] | mask[2] | mask[3];
@@ -105,7 +115,9 @@ ALWAYS_INLINE Vec square_root(Vec x) {
 
 // Sign-extends 2 * kLanes bytes to kLanes pairs of int16.
 ALWAYS_INLINE Ints load_byte_pairs(const int8_t* from) {
-#if defined(__AVX2__)
+#if defined(__AVX512F__)
+    return Ints(_mm512_cvtepi8_epi16(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from))));
+#elif defined(__AVX2__)
     return Ints(_mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
 #else
     using Bytes = int8_t __attribute__((vector_size(2 * kLanes)));
@@ -116,10 +128,15 @@ ALWAYS_INLINE Ints load_byte_pairs(const int8_t* from) {
 
 // The dot product of each lane's pair of int16. Unlike x86's byte multiply, it cannot saturate.
 ALWAYS_INLINE Ints dot_pairs(Ints left, Ints right) {
-#if defined(__AVX2__)
+#if defined(__AVX512F__)
+    return Ints(_mm512_madd_epi16(__m512i(left), __m512i(right)));
+#elif defined(__AVX2__)
     return Ints(_mm256_madd_epi16(__m256i(left), __m256i(right)));
 #elif defined(__SSE2__)
     return Ints(_mm_madd_epi16(__m128i(left), __m128i(right)));
+#elif defined(USE_NEON)
+    const int16x8_t a = int16x8_t(left), b = int16x8_t(right);
+    return Ints(vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b)));
 #else
     const auto low = [](Ints pairs) { return Ints(Bits(pairs) << 16) >> 16; };
     return low(left) * low(right) + (left >> 16) * (right >> 16);
@@ -127,7 +144,16 @@ ALWAYS_INLINE Ints dot_pairs(Ints left, Ints right) {
 }
 
 ALWAYS_INLINE void transpose(Vec (&rows)[kLanes]) {
-#if defined(__AVX2__)
+#if defined(__AVX512F__)
+    // Interleaving the upper and the lower rows, once for each bit of the index, swaps row and column.
+    const Ints low = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
+    for (int bit = 0; bit < 4; ++bit) {
+        Vec mixed[16];
+        for (int i = 0; i < 16; ++i)
+            mixed[i] = _mm512_permutex2var_ps(rows[i / 2], __m512i(low + i % 2 * 8), rows[i / 2 + 8]);
+        for (int i = 0; i < 16; ++i) rows[i] = mixed[i];
+    }
+#elif defined(__AVX2__)
     Vec pairs[8], quads[8];
     for (int i = 0; i < 8; i += 2) {
         pairs[i] = _mm256_unpacklo_ps(rows[i], rows[i + 1]);

@@ -1,0 +1,104 @@
+#include "self_check.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace narrowcast {
+namespace {
+
+using Floats = std::vector<float>;
+
+constexpr DType kFloatTypes[] = {DType::Float32, DType::Float16, DType::BFloat16};
+
+// Sixteenths, whose products and sums are exact in float32 in any order.
+Floats pattern(int64_t count) {
+    Floats values(count);
+    for (int64_t index = 0; index < count; ++index) values[index] = float(index * index * 7 % 61 - 30) / 16;
+    return values;
+}
+
+void append(Floats& results, const Floats& more) { results.insert(results.end(), more.begin(), more.end()); }
+
+void exercise_rows(const Kernels& kernels, Floats& results) {
+    constexpr int64_t kCount = 83;
+    const Floats in = pattern(kCount + 2);
+    Floats out(kCount), awkward = in;
+    const auto keep = [&] { append(results, out); };
+    for (float& value : awkward) value /= 3;
+    std::ranges::copy(Floats{65520, 1e-7f, 3.4e38f, NAN, -INFINITY}, awkward.begin());
+    for (const DType dtype : kFloatTypes) {
+        Floats stored(kCount);
+        results.push_back(kernels.narrow(dtype, awkward.data(), stored.data(), kCount));
+        kernels.widen(dtype, stored.data(), out.data(), kCount), keep();
+        results.push_back(kernels.round(dtype, awkward.data(), out.data(), kCount)), keep();
+    }
+    for (int kind = 0; kind <= static_cast<int>(Unary::Tanh); ++kind)
+        kernels.unary({static_cast<Unary>(kind), 0.25f, 0.75f}, in.data(), out.data(), kCount), keep();
+    for (int kind = 0; kind <= static_cast<int>(Binary::Max); ++kind)
+        kernels.binary(static_cast<Binary>(kind), awkward.data(), in.data(), out.data(), kCount), keep();
+    kernels.layer_norm(in.data(), &in[1], &in[2], 1e-5f, out.data(), kCount), keep();
+    results.push_back(kernels.softmax(in.data(), out.data(), kCount)), keep();
+    for (const bool asymmetric : {false, true}) {
+        std::vector<int16_t> steps(kCount);
+        results.push_back(kernels.quantize(in.data(), asymmetric, steps.data(), kCount));
+        results.insert(results.end(), steps.begin(), steps.end());
+    }
+    Floats panel(19 * kPanelWidth);
+    kernels.transpose_to_panel(pattern(13 * 19).data(), 19, 13, 19, panel.data());
+    append(results, panel);
+}
+
+void exercise_products(const Kernels& kernels, Floats& results) {
+    constexpr int64_t kRows = 12, kDepth = 22, kColumns = 27;
+    const Floats values = pattern(2 * 9 * kDepth * kPanelWidth);
+    Floats out(kRows * kColumns), weights(values.size());
+    const auto keep = [&] { append(results, out); };
+    Product product;
+    product.rows = product.bias = values.data();
+    product.row_stride = product.depth = kDepth;
+    product.panels = weights.data();
+    product.columns = product.out_stride = kColumns;
+    product.out = out.data();
+    const auto multiply_every_height = [&] {
+        for (int64_t rows = 1; rows <= kRows; ++rows, keep())
+            for (const int64_t panel : {0, 1}) kernels.multiply(product, 0, rows, panel);
+    };
+
+    Floats planes(16 * kDepth), scratch((4 * kDepth + 40) * kPanelWidth);
+    kernels.winograd_input(values.data(), 4 * kDepth, kDepth, planes.data(), kDepth);
+    for (const DType dtype : kFloatTypes) {
+        kernels.narrow(product.weight_dtype = dtype, values.data(), weights.data(), std::ssize(values));
+        multiply_every_height();
+        kernels.multiply_winograd(product, {planes.data(), kDepth, 2, 2, 0, 1}, 1, scratch.data()), keep();
+    }
+
+    std::vector<int16_t> steps(kRows * kDepth);
+    kernels.quantize(values.data(), true, steps.data(), std::ssize(steps));
+    product.rows = steps.data();
+    product.weight_dtype = DType::Int8;
+    multiply_every_height();
+
+    const int64_t offsets[] = {0, 40, 7};
+    product.rows = product.panels = values.data();
+    product.row_offsets = product.tap_offsets = offsets;
+    product.taps = 3;
+    kernels.multiply_depthwise(product, 0, 3), keep();
+}
+
+}  // namespace
+
+std::vector<float> exercise(const Kernels& kernels) {
+    Floats results;
+    exercise_rows(kernels, results);
+    exercise_products(kernels, results);
+    return results;
+}
+
+bool agree(const std::vector<float>& left, const std::vector<float>& right) {
+    return std::ranges::equal(left, right, [](float a, float b) {
+        if (!std::isfinite(a)) return a == b || (std::isnan(a) && std::isnan(b));
+        return std::abs(a - b) <= 1e-5f * (std::abs(a) + 0.1f);
+    });
+}
+
+}  // namespace narrowcast
