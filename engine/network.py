@@ -55,12 +55,15 @@ class Network:
         placed: Callable[[], Graph],
         *,
         predictable: bool,
+        expects_finite: bool,
         threads: int,
     ) -> None:
         self.description = description
         self.options = Options(**description.options)
         self.predictable = predictable
         """Whether the shapes of the inputs alone decide how long a run takes."""
+        # Whether an output that is not finite is a sign that 16 bits failed, as an overflow is.
+        self._expects_finite = expects_finite
         self._plan = plan
         # The graph as placed, with the model's own weights. Only exports and float32 reruns read it.
         self._placed = placed
@@ -132,18 +135,27 @@ class Network:
             # An infinity may be what made an index or a size invalid.
             if not (run.overflows and rerun and self.options.guard):
                 raise
+        warning = None
         if run.overflows:
             warning = f'a value overflowed 16 bits in layer "{run.overflows[0]}"'
+        elif self._expects_finite and (spoilt := _first_not_finite(results)) and not _first_not_finite(feed):
+            warning = f'output "{spoilt}" was not finite in 16 bits'
+        if warning:
             if rerun and self.options.guard:
                 plan = self._float32_plan()
                 measurements.clear()
-                results = self._run(plan, feed, Run(control, run.observer))
+                again = Run(control, run.observer)
+                results = self._run(plan, feed, again)
                 warnings.append(f"{warning}, so this request was run again in float32.")
+                warnings += [
+                    f'the model\'s own 16-bit tensor still overflows, in "{name}".'
+                    for name in again.overflows[:1]
+                ]
             else:
                 warnings.append(f"{warning}, so the outputs may be wrong.")
         if outputs is not None:
             results = {name: results[name] for name in outputs}
-        return RunResult(results, plan.layers, measurements, warnings, bool(run.overflows))
+        return RunResult(results, plan.layers, measurements, warnings, overflowed=warning is not None)
 
     def release_float32(self) -> None:
         """Frees the network that answers after an overflow. It is compiled again on next need."""
@@ -157,6 +169,7 @@ class Network:
             "fingerprint": fingerprint(),
             "description": self.description.model_dump_json(),
             "predictable": self.predictable,
+            "expects_finite": self._expects_finite,
             "plan": self._plan.to_document(),
         }
         for name, document in ((_GRAPH_FILE, graph_to_document(self._placed())), (_PLAN_FILE, plan)):
@@ -212,6 +225,7 @@ def load(folder: str | PathLike[str], *, threads: int | None = None) -> Network:
         Plan.from_document(document["plan"], description.layers, threads),
         lambda: graph_from_document(graph.read()),
         predictable=document["predictable"],
+        expects_finite=document["expects_finite"],
         threads=threads,
     )
 
@@ -227,6 +241,15 @@ def _read_plan(folder: Path, *, arrays: bool) -> Any:
             "the network was saved by another engine or on another kind of CPU. Optimize it again."
         )
     return document
+
+
+def _first_not_finite(tensors: Mapping[str, Any]) -> str | None:
+    floats = (
+        (name, value)
+        for name, value in tensors.items()
+        if isinstance(value, np.ndarray) and value.dtype.kind == "f"
+    )
+    return next((name for name, value in floats if not np.isfinite(value).all()), None)
 
 
 def _with_range(ms: float, tensors: Mapping[str, Any]) -> LayerMeasurement:

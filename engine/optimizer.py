@@ -12,6 +12,7 @@ from engine.accuracy.batching import is_predictable, prove_batching
 from engine.accuracy.guard import Guard, protect
 from engine.backends import check_backends
 from engine.description import Description, RaisedLayer
+from engine.dtypes import HALVES
 from engine.host import default_threads
 from engine.importers import import_model
 from engine.network import Network
@@ -39,7 +40,7 @@ def optimize(
     `samples` are realistic requests, on which accuracy is measured. `raised` is an earlier build's
     `accuracy.raised`: those layers stay in float32. `progress` is told the stage and the fraction done.
     """
-    options, threads = options or Options(), threads or default_threads()
+    options, threads = Options.model_validate(options or {}), threads or default_threads()
     report = progress or (lambda stage, fraction: None)
     check_backends(options)
 
@@ -88,4 +89,13 @@ def optimize(
         ],
     )
     placed = build.placed
-    return Network(description, build.plan, lambda: placed, predictable=predictable, threads=threads)
+    narrow = any(not HALVES.isdisjoint(layer.dtypes) for layer in placed.layers)
+    expects_finite = options.guard and narrow and baseline.is_finite()
+    return Network(
+        description,
+        build.plan,
+        lambda: placed,
+        predictable=predictable,
+        expects_finite=expects_finite,
+        threads=threads,
+    )

@@ -34,7 +34,7 @@ class Plan:
         self._stages = stages
         self._results = results
         self._constants = constants
-        self._computed = {tensor for stage in stages for tensor in stage.outputs}
+        self._computed = {tensor for stage in stages for tensor in stage.outputs} & set(results.values())
         last_use = {tensor: index for index, stage in enumerate(stages) for tensor in stage.inputs}
         kept = set(results.values())
         self._releases = [
@@ -49,13 +49,13 @@ class Plan:
             values.update(zip(stage.outputs, outputs, strict=True))
             for tensor in releases:
                 del values[tensor]
-        # The caller owns what it gets, so a weight or its own input is copied.
-        return {
-            name: values[tensor]
-            if tensor in self._computed or values[tensor] is None
-            else values[tensor].copy()
-            for name, tensor in self._results.items()
-        }
+        # The caller owns what it gets, so a weight, its own input and a repeated output are copied.
+        results, unclaimed = {}, set(self._computed)
+        for name, tensor in self._results.items():
+            value = values[tensor]
+            results[name] = value if tensor in unclaimed or value is None else value.copy()
+            unclaimed.discard(tensor)
+        return results
 
     def to_document(self) -> dict[str, Any]:
         stages = [(stage.backend, stage.inputs, stage.outputs, stage.program) for stage in self._stages]

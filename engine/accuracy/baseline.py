@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from engine import dtypes
-from engine.accuracy.comparison import all_finite, compare, holds_class_scores, relative_error
+from engine.accuracy.comparison import all_finite, compare, holds_class_scores, is_comparable, relative_error
 from engine.accuracy.synthetic import candidate_samples
 from engine.control import Observer, Run, RunControl
 from engine.description import OutputAccuracy, SampledInput
@@ -24,7 +24,7 @@ Feed = Mapping[str, Any]
 # Made-up integers may ask for an endless Loop or a vast tensor.
 _SYNTHETIC_SECONDS = 60
 _SYNTHETIC_BYTES = 4 * 2**30
-_REPEATABLE = 1e-4
+_REPEATABLE, _MOSTLY_RANDOM = 1e-4, 0.1
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,8 @@ class Baseline:
     origin: Literal["uploaded", "synthetic", "none"]
     feeds: Sequence[Feed] = ()
     answers: Sequence[Mapping[str, Any]] = ()
-    judged: Sequence[str] = ()
-    """The outputs that the model itself gives the same way twice."""
+    judged: Mapping[str, float] = field(default_factory=dict)
+    """The outputs that can be compared, each with how far the model's own answers differ from run to run."""
     warnings: list[str] = field(default_factory=list)
 
     def run(self, plan: Plan, observer: Observer | None = None) -> Trial:
@@ -52,13 +52,14 @@ class Baseline:
         return Trial(answers, bool(run.overflows))
 
     def error(self, trial: Trial) -> float:
-        """That of the worst output."""
+        """That of the worst output, beyond what its own randomness explains."""
         if trial.fault:
             return math.inf
         errors = (
-            relative_error(_column(trial.answers, name), _column(self.answers, name)) for name in self.judged
+            relative_error(_column(trial.answers, name), _column(self.answers, name)) - 2 * noise
+            for name, noise in self.judged.items()
         )
-        return max(errors, default=0.0)
+        return max([0.0, *errors])
 
     def report(self, trial: Trial, graph: Graph) -> dict[str, OutputAccuracy]:
         tensors = {info.name: tensor for info, tensor in zip(graph.outputs, graph.results, strict=True)}
@@ -70,6 +71,9 @@ class Baseline:
             )
             for name in (() if trial.fault else self.judged)
         }
+
+    def is_finite(self) -> bool:
+        return all(all_finite(value) for answer in self.answers for value in answer.values())
 
     def sampled_inputs(self) -> dict[str, SampledInput]:
         described = {}
@@ -118,16 +122,25 @@ def take_baseline(source: Graph, reference: Plan, uploaded: Sequence[Feed], *, p
             "none", warnings=["no input could be made up, so accuracy was not measured. Upload samples."]
         )
 
-    judged = [info.name for info in source.outputs]
-    if any(layer.kind in RANDOM or layer.kind == "Dropout" or layer.has_subgraph for layer in source.layers):
-        again = [reference.run(feed, Run()) for feed in feeds]
-        for name in [
-            name
-            for name in judged
-            if relative_error(_column(again, name), _column(answers, name)) > _REPEATABLE
-        ]:
-            judged.remove(name)
+    may_vary = any(
+        layer.kind in RANDOM or layer.kind == "Dropout" or layer.has_subgraph for layer in source.layers
+    )
+    again = [reference.run(feed, Run()) for feed in feeds] if may_vary else None
+    judged = {}
+    for name in (info.name for info in source.outputs):
+        noise = relative_error(_column(again, name), _column(answers, name)) if again else 0.0
+        if noise > _MOSTLY_RANDOM:
             warnings.append(f'output "{name}" is random, so its accuracy was not measured.')
+        elif not any(map(is_comparable, _column(answers, name))):
+            warnings.append(
+                f'output "{name}" has no finite value on the samples, so its accuracy was not measured.'
+            )
+        else:
+            judged[name] = noise
+            if noise > _REPEATABLE:
+                warnings.append(
+                    f'output "{name}" varies by {noise:.2g} from run to run, and its error includes that.'
+                )
     return Baseline(origin, feeds, answers, judged, warnings)
 
 

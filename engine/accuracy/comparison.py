@@ -67,6 +67,13 @@ def all_finite(value: Any) -> bool:
     return bool(np.isfinite(_flatten(value)[1]).all())
 
 
+def is_comparable(value: Any) -> bool:
+    """Whether an output holds anything that could be wrong."""
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        return value.size > 0
+    return bool(np.isfinite(_flatten(value)[1]).any())
+
+
 def _top1_agreement(actual: Sequence[Array], expected: Sequence[Array]) -> float | None:
     matches = []
     for got, wanted in zip(actual, expected, strict=True):

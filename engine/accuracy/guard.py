@@ -49,6 +49,14 @@ class Guard:
         verifier = Verifier(self.lowered, self.compiler, self.baseline, on_trial)
         result = verifier.measure(self._still_raised(earlier))
         if self.options.guard and self.baseline.feeds:
+            while (
+                self.baseline.error(result.trial) > (budget or _FLOAT32_DISAGREEMENT)
+                and any(layer.backend == "CpuRef" for layer in result.build.placed.layers)
+                and verifier.bar_a_faulty_reference_layer(
+                    reference_build(self.source, self.compiler.threads).plan
+                )
+            ):
+                result = verifier.measure(result.raised)
             if budget is not None:
                 result = verifier.guard(result, budget)
             if self.baseline.error(result.trial) > max(budget or 0, _FLOAT32_DISAGREEMENT):
@@ -66,9 +74,10 @@ class Guard:
             for name, found in outputs.items()
             if found.top1_agreement is not None and found.top1_agreement < _LOW_AGREEMENT
         ]
+        measured = [found.relative_error or 0.0 for found in outputs.values()]
         accuracy = Accuracy(
             samples=self.baseline.origin,
-            relative_error=error if self.baseline.judged and math.isfinite(error) else None,
+            relative_error=max(measured, default=None) if math.isfinite(error) else None,
             max_error=budget,
             outputs=outputs,
             inputs=self.baseline.sampled_inputs(),

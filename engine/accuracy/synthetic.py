@@ -54,7 +54,7 @@ def candidate_samples(graph: Graph) -> Iterator[list[dict[str, Any]]]:
         return
     tried = set()
     for guess in _GUESSES:
-        shapes = tuple(_shape(info, guess) for info in graph.inputs)
+        shapes = tuple(_shape(graph, info, guess) for info in graph.inputs)
         if (shapes, guess.positive) in tried or any(map(_is_too_large, graph.inputs, shapes)):
             continue
         tried.add((shapes, guess.positive))
@@ -75,7 +75,7 @@ def _is_too_large(info: TensorInfo, shape: tuple[int, ...]) -> bool:
     return math.prod(shape) > min(_LARGEST_TENSOR, fixed * _LARGEST_GROWTH)
 
 
-def _shape(info: TensorInfo, guess: _Guess) -> tuple[int, ...]:
+def _shape(graph: Graph, info: TensorInfo, guess: _Guess) -> tuple[int, ...]:
     dims: list[int | str | None] = [None, None] if info.shape is None else info.shape
     sizes = [
         size if isinstance(size, int) else guess.length if axis else guess.batch
@@ -90,6 +90,15 @@ def _shape(info: TensorInfo, guess: _Guess) -> tuple[int, ...]:
             sizes[axis] = guess.batch
         elif isinstance(size, str):  # A name means one size.
             sizes[axis] = sizes[dims.index(size)]
+    for layer in graph.readers(info.name):  # The first weights may tell a width that the input leaves open.
+        weights = graph.constants.get(layer.input(1))
+        if weights is None or weights.ndim < 2 or not sizes or layer.attributes.get("transA"):
+            continue
+        if layer.kind in ("Gemm", "MatMul"):
+            sizes[-1] = weights.shape[-1 if layer.attributes.get("transB") else -2]
+        elif layer.kind == "Conv":
+            sizes += [guess.length] * (weights.ndim - len(sizes))
+            sizes[1] = weights.shape[1] * layer.attributes.get("group", 1)
     return tuple(sizes)
 
 

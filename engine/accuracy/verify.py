@@ -1,5 +1,6 @@
 """The part of the guard that needs samples: ranges first, then the search."""
 
+import contextlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,16 +10,21 @@ import numpy as np
 
 from engine import dtypes
 from engine.accuracy.baseline import Baseline, Trial
+from engine.accuracy.comparison import relative_error
 from engine.accuracy.search import search
+from engine.control import Run
 from engine.description import RaisedLayer
 from engine.dtypes import FLOAT16, FLOATS
+from engine.errors import InvalidInput
 from engine.graph import Graph, Layer
 from engine.passes.lower import keep_in_float32
 from engine.pipeline import Build, Compiler
+from engine.plan import Plan
 from engine.signatures import is_plain
 
 # Requests will be larger than the samples now and then, and a float32 rerun is slow.
 _HEADROOM = 4
+_SAME_IN_FLOAT32 = 1e-3
 
 
 @dataclass(frozen=True)
@@ -39,14 +45,38 @@ class Verifier:
 
     def measure(self, raised: Sequence[RaisedLayer]) -> Verified:
         build = self._build({layer.name: layer.reason for layer in raised})
-        trial = self._baseline.run(build.plan)
-        # The onnx package's operators reveal what they lack only when they run.
-        for layer in build.placed.layers if trial.fault and not trial.overflowed else ():
-            fault = (trial.fault or "").removeprefix(f'layer "{layer.name}": ')
-            at_fault = layer.backend == "CpuRef" and fault != trial.fault
-            if at_fault and self._compiler.bar(layer, self._lowered, f"it failed on the samples ({fault})"):
-                return self.measure(raised)
-        return Verified(build, trial, list(raised))
+        return Verified(build, self._baseline.run(build.plan), list(raised))
+
+    def bar_a_faulty_reference_layer(self, reference: Plan) -> bool:
+        """The onnx package's operators, which CpuRef borrows, reveal what they lack only when they run.
+
+        Finds the first layer that fails or departs from `reference` in float32, and keeps it off CpuRef.
+        """
+        expected: dict[str, Any] = {}
+        agreed: set[str] = set()
+
+        def compare(layer: str, ms: float, tensors: Mapping[str, Any]) -> None:
+            errors = (
+                relative_error([value], [expected[name]])
+                for name, value in tensors.items()
+                if name in expected
+            )
+            if max(errors, default=0) < _SAME_IN_FLOAT32:
+                agreed.add(layer)
+
+        build = self._only(frozenset(), {})
+        layers = {layer.name: layer for layer in build.placed.layers}
+        for feed in self._baseline.feeds:
+            agreed.clear()
+            reference.run(feed, Run(observer=lambda layer, ms, tensors: expected.update(tensors)))
+            with contextlib.suppress(InvalidInput):
+                build.plan.run(feed, Run(observer=compare))
+            if first := next(
+                (layers.get(ran.name) for ran in build.plan.layers if ran.name not in agreed), None
+            ):
+                reason = "on the samples it failed, or differed from ONNX Runtime"
+                return first.backend == "CpuRef" and self._compiler.bar(first, self._lowered, reason)
+        return False
 
     def guard(self, current: Verified, budget: float) -> Verified:
         """Raises layers until the samples neither come near fp16's limit nor exceed the budget."""
@@ -131,4 +161,6 @@ def _cost_reason(cost: float | None, budget: float) -> str:
         return f"it was raised with its neighbours to meet max_error of {budget:g}"
     if math.isinf(cost):
         return "lowering it alone overflows, or changes an output's shape or makes it not finite"
-    return f"lowering it alone costs a relative error of {cost:.2g}, and max_error is {budget:g}"
+    return (
+        f"lowering it alone costs a relative error of {cost:.3g}, and all layers together may cost {budget:g}"
+    )

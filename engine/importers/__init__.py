@@ -28,8 +28,8 @@ def import_model(model: str | PathLike[str] | bytes | onnx.ModelProto, limits: M
     if isinstance(model, onnx.ModelProto):
         proto = onnx.ModelProto()
         proto.CopyFrom(model)
-    elif isinstance(model, bytes):
-        proto = _parse(model)
+    elif isinstance(model, bytes | bytearray | memoryview):
+        proto = _parse(bytes(model))
     else:
         folder = Path(model).absolute().parent
         proto = _parse(_read(Path(model)))

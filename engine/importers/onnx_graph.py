@@ -8,12 +8,13 @@ from functools import cache
 from pathlib import Path
 
 import onnx
-from onnx import inliner, version_converter
+from onnx import version_converter
 
 from engine.description import Quantization, TensorInfo
 from engine.dtypes import Array, dtype_name
 from engine.errors import InvalidModel, TooLarge, UnsupportedLayer
 from engine.graph import OWN_DOMAIN, Graph, Layer, Names, TensorType
+from engine.importers.onnx_functions import inline_functions
 from engine.importers.onnx_tensors import TensorReader
 from engine.options import ModelLimits
 from engine.standard import protos
@@ -30,7 +31,7 @@ def read_model(model: onnx.ModelProto, folder: Path | None, limits: ModelLimits)
     if not model.graph.output:
         raise InvalidModel("the model has no outputs.")
     if model.functions:
-        model = inliner.inline_local_functions(model)
+        model = inline_functions(model)
     if _opsets(model)[""] < _FIRST_OPSET_WITH_BROADCASTING:
         with contextlib.suppress(RuntimeError, version_converter.ConvertError):  # CpuRef may run it as it is.
             model = version_converter.convert_version(model, _FIRST_OPSET_WITH_BROADCASTING)

@@ -57,7 +57,7 @@ class _Folder(Rewriter):
         if layer.kind == "CastLike":
             attributes = {**layer.attributes, "to": code_of_dtype(self.types[layer.outputs[0]].dtype)}
             layer = replace(layer, op="Cast", inputs=layer.inputs[:1], attributes=attributes)
-        if (same := self._unchanged_input(layer)) is not None:
+        if (same := self._unchanged_input(layer)) is not None and same not in self.graph.reserved:
             self._aliases[layer.outputs[0]] = same
             return
         self._infer(layer)
@@ -70,7 +70,11 @@ class _Folder(Rewriter):
             return
         layer = self._with_constant_target(layer) if layer.kind == "Reshape" else layer
         key = self._key(layer, value)
-        if key is not None and (earlier := self._seen.setdefault(key, layer.name)) != layer.name:
+        if (
+            key is not None
+            and layer.outputs[0] not in self.graph.reserved
+            and (earlier := self._seen.setdefault(key, layer.name)) != layer.name
+        ):
             twin = self._kept[earlier]
             self._aliases[layer.outputs[0]] = twin.outputs[0]
             return

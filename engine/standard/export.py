@@ -9,8 +9,9 @@ from pathlib import Path
 import onnx
 from onnx import numpy_helper, version_converter
 
-from engine.dtypes import BFLOAT16, FLOAT32, FLOATS, HALVES, Array
-from engine.graph import DATA, SCALES, WEIGHTS, Graph, Layer, TensorType
+from engine.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOATS, HALVES, Array
+from engine.errors import UnsupportedLayer
+from engine.graph import DATA, OWN_DOMAIN, SCALES, WEIGHTS, Graph, Layer, TensorType
 from engine.passes.converters import insert_converters
 from engine.signatures import is_hybrid, is_plain
 from engine.standard.protos import find_schema
@@ -18,6 +19,11 @@ from engine.standard.writer import Writer
 
 _FIRST_OPSET_WITH_BFLOAT16 = 13
 _LARGEST_SINGLE_FILE = 2**31 - 2**26
+# The first has its type in an attribute. ONNX Runtime does not run the next three in float16, and it
+# crashes on loading a float16 Transpose that leads to a MatMul.
+_WRITTEN_WIDE = frozenset(
+    {"ConstantOfShape", "MeanVarianceNormalization", "ScatterElements", "ScatterND", "Transpose"}
+)
 _ONNX_NAMES = {"float16": "tensor(float16)", "bfloat16": "tensor(bfloat16)"}
 
 
@@ -48,7 +54,13 @@ def export(placed: Graph, path: Path) -> None:
         is_external=lambda _: True,
     )
     if graph.opset < _FIRST_OPSET_WITH_BFLOAT16 and any(BFLOAT16 in layer.dtypes for layer in graph.layers):
-        model = version_converter.convert_version(model, _FIRST_OPSET_WITH_BFLOAT16)
+        try:
+            model = version_converter.convert_version(model, _FIRST_OPSET_WITH_BFLOAT16)
+        except (RuntimeError, version_converter.ConvertError) as error:
+            fault = str(error).rpartition("failed: ")[2]
+            raise UnsupportedLayer(
+                f"bfloat16 needs opset 13, and this opset {graph.opset} model cannot be raised to it: {fault}"
+            ) from error
     _supply_weights(model, weights, path)
     path.write_bytes(model.SerializeToString())
 
@@ -60,8 +72,10 @@ def _is_standard(layer: Layer, graph: Graph) -> bool:
     used = layer.dtypes & FLOATS
     if len(used) != 1 or layer.attributes.keys() & {"to", "value", "dtype", "output_datatype"}:
         return False
+    if layer.domain == OWN_DOMAIN:
+        return used == {FLOAT16} and not is_hybrid(layer)
     schema = find_schema(layer, graph.opsets)
-    if schema is None or layer.kind == "ConstantOfShape" or layer.kind.startswith("Random"):
+    if schema is None or layer.kind in _WRITTEN_WIDE or layer.kind.startswith("Random"):
         return False
     allowed = {rule.type_param_str: rule.allowed_type_strs for rule in schema.type_constraints}
     slots = ((schema.inputs, layer.reads), (schema.outputs, layer.writes))

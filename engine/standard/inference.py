@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import onnx
 from onnx import helper, numpy_helper
 
-from engine.dtypes import Array
+from engine.dtypes import BFLOAT16, FLOAT32, Array
 from engine.errors import InvalidModel, UnsupportedLayer
 from engine.graph import Layer, TensorType
 from engine.standard.protos import find_schema, node_from_layer, type_from_proto, type_to_proto
@@ -41,8 +41,17 @@ def infer_outputs(
                 outputs = _ask_onnx(schema, layer, given, values, opsets)
         except _INFERENCE_ERRORS as error:
             fault = str(error).strip()
+    if outputs is None and any(kind.dtype == BFLOAT16 for kind in inputs.values()):
+        # PyTorch writes bfloat16 into opsets whose schemas do not have it yet.
+        widened = infer_outputs(layer, _retyped(inputs, BFLOAT16, FLOAT32), {}, opsets)
+        return _retyped(widened, FLOAT32, BFLOAT16)
     if outputs is None:
         outputs = _ask_runtime(layer, *attempts[0], opsets, fault if schema else None)
+    if layer.attributes.get("ceil_mode"):  # Before opset 22 ONNX counts a last window that runtimes drop.
+        return {
+            name: TensorType(kind.dtype, kind.shape and kind.shape[:2] + (None,) * len(kind.shape[2:]))
+            for name, kind in outputs.items()
+        }
     return _without_shapes(outputs) if layer.has_subgraph else outputs
 
 
@@ -93,3 +102,7 @@ def _ask_runtime(
 
 def _without_shapes(types: Mapping[str, TensorType]) -> dict[str, TensorType]:
     return {name: TensorType(kind.dtype) for name, kind in types.items()}
+
+
+def _retyped(types: Mapping[str, TensorType], old: str, new: str) -> dict[str, TensorType]:
+    return {name: TensorType(new, kind.shape) if kind.dtype == old else kind for name, kind in types.items()}

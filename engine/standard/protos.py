@@ -145,11 +145,11 @@ def _rename_captures(graph: GraphProto, renames: Mapping[str, str]) -> None:
 
 
 def find_schema(layer: Layer, opsets: Mapping[str, int]) -> onnx.defs.OpSchema | None:
-    return _schema(layer.op, layer.domain, opsets.get(layer.domain, 1))
+    return schema_of(layer.op, layer.domain, opsets.get(layer.domain, 1))
 
 
 @cache
-def _schema(op: str, domain: str, version: int) -> onnx.defs.OpSchema | None:
+def schema_of(op: str, domain: str, version: int) -> onnx.defs.OpSchema | None:
     try:
         return onnx.defs.get_schema(op, version, domain)
     except onnx.defs.SchemaError:

@@ -7,13 +7,6 @@ from benchmarks import zoo
 from engine import Options, optimize
 from tests.engine.models import BF16, FP16, distance, normal, onnx_runtime
 
-SENTENCES = [
-    "A quiet film that earns every one of its long silences.",
-    "Dull.",
-    "The plot makes no sense, the jokes fall flat, and the running time feels like a punishment for being there.",
-    "I would happily watch it again tomorrow.",
-]
-
 
 def tone(length):
     time = np.arange(length) / 22050
@@ -50,27 +43,12 @@ def model_path(name):
     return zoo.path_of(name)
 
 
-def sentences(name):
-    from huggingface_hub import hf_hub_download
-    from tokenizers import Padding, Tokenizer
-
-    tokenizer = Tokenizer.from_file(
-        hf_hub_download(zoo.MINILM, "tokenizer.json")
-    )  # DistilBERT's is the same.
-    encoded = tokenizer.compile().encode_batch(SENTENCES, padding=Padding())
-    feed = {
-        "input_ids": np.int64([row.ids for row in encoded]),
-        "attention_mask": np.int64([row.attention_mask for row in encoded]),
-    }
-    return feed | ({"token_type_ids": np.zeros_like(feed["input_ids"])} if name == "minilm" else {})
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(("precision", "limit"), [(FP16, 0.01), (BF16, 0.02)])
 @pytest.mark.parametrize("name", ["minilm", "distilbert", "distilgpt2", "resnet50", "vit"])
 def test_a_large_model_runs_whole_on_cpu_acc_in_16_bits(name, precision, limit):
     path, options = model_path(name), Options(**precision)
-    feed = sentences(name) if name in zoo.TEXT_MODELS else zoo.request(name, seed=1)
+    feed = zoo.sentences(name) if name in zoo.TEXT_MODELS else zoo.request(name, seed=1)
     network = optimize(path, options)
     error = distance(network.run(feed), onnx_runtime(path, feed))
     print(f"{name} in {options.target}: {error:.2g}")

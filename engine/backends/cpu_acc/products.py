@@ -126,6 +126,11 @@ def _window(layer: Layer, kernel: Sequence[int]) -> dict[str, int | Sequence[int
         and all(0 <= size < _LARGEST_WINDOW_SETTING for size in pads),
         "its window is malformed",
     )
+    # The padding needed may then be below -1, and ONNX Runtime crops where the specification does not.
+    require(
+        not _PADDINGS[auto_pad] or all(step < size + 2 for step, size in zip(strides, kernel, strict=True)),
+        "its SAME padding cannot skip pixels",
+    )
     return {
         "kernel_shape": list(kernel),
         "strides": strides,

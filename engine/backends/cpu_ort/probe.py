@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 
 import onnxruntime
 
@@ -50,6 +51,7 @@ def output_types(
 def _load(
     layer: Layer, inputs: Mapping[str, TensorType], constants: Mapping[str, Array], opsets: Mapping[str, int]
 ) -> onnxruntime.InferenceSession:
+    layer = replace(layer, reads=tuple(inputs[name].dtype if name else "" for name in layer.inputs))
     options = session_options(threads=1)
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     try:

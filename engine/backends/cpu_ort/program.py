@@ -38,11 +38,10 @@ def write_program(partition: Partition, graph: Graph) -> dict[str, Any]:
     model_inputs = {info.name for info in graph.inputs}
 
     def input_type(name: str) -> TensorType:
-        # ONNX Runtime enforces these, so of an inferred shape only the rank is given.
+        # ONNX Runtime enforces these, so an inferred size is given only where it needs one: for a list of sizes.
         kind = graph.types[name]
-        sizes = kind.shape and tuple(
-            size if isinstance(size, int) and name in model_inputs else None for size in kind.shape
-        )
+        exact = name in model_inputs or (kind.dtype == "int64" and graph.rank(name) == 1)
+        sizes = kind.shape and tuple(size if exact and isinstance(size, int) else None for size in kind.shape)
         return TensorType(kind.dtype, sizes)
 
     writer = writer_for(layers, graph.opsets)

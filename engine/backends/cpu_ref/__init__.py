@@ -25,6 +25,13 @@ class CpuRef(Backend):
             return f"it has no implementation of {layer.kind}"
         return None
 
+    def weakness(self, layer: Layer, graph: Graph) -> str | None:
+        if layer.kind in ("GRU", "LSTM", "RNN") and (
+            layer.input(4) or layer.attributes.keys() & {"activations", "clip"}
+        ):
+            return "it ignores sequence lengths, clipping and other activations"
+        return None
+
     def compile(self, partition: Partition, graph: Graph) -> Compiled:
         read = {tensor for layer in partition.layers for tensor in layer.inputs}
         part = Graph(

@@ -15,7 +15,7 @@ from engine import dtypes
 from engine.backends.cpu_ref.operators import own_operator
 from engine.control import Run, RunControl
 from engine.errors import Cancelled, InvalidInput, TooLarge
-from engine.graph import WEIGHTS, Graph, Layer, TensorType
+from engine.graph import WEIGHTS, Graph, Layer, Names, TensorType
 from engine.signatures import is_hybrid
 from engine.standard.protos import node_from_layer, type_to_proto
 
@@ -49,6 +49,11 @@ def operator_for(layer: Layer, types: Mapping[str, TensorType], opsets: Mapping[
     wanted = [name for name in layer.outputs if name]
     outputs = [onnx.ValueInfoProto(name=name) for name in wanted]
     graph = helper.make_graph([node_from_layer(layer)], "layer", list(inputs.values()), outputs)
+    if layer.kind == "Loop" and not layer.inputs[1]:  # The onnx package takes an omitted condition for false.
+        graph.node[0].input[1] = Names(inputs).fresh("condition")
+        graph.initializer.append(
+            helper.make_tensor(graph.node[0].input[1], onnx.TensorProto.BOOL, [], [True])
+        )
     evaluator = _Evaluator(graph, opsets=dict(opsets))
 
     def evaluate(values: Sequence[Any]) -> list[Any]:

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+from onnx import helper
 
 import engine
 import engine.passes.gelu
@@ -47,7 +48,7 @@ def test_the_search_raises_the_one_harmful_layer_and_says_what_it_cost(precision
     [raised] = network.accuracy.raised
     assert raised.name == "touchy"
     assert raised.cost > network.accuracy.max_error
-    assert f"{raised.cost:.2g}" in named(network, "touchy").reason
+    assert f"{raised.cost:.3g}" in named(network, "touchy").reason
     assert [layer.name for layer in network.layers if layer.weight_dtype == "float32"] == ["touchy"]
     assert distance(network.run(feed), onnx_runtime(model, feed)) <= network.accuracy.max_error
 
@@ -140,6 +141,35 @@ def test_a_model_that_no_guess_suits_says_that_it_was_not_measured():
     assert only(network.run({"x": np.ones(77)})).shape == (7, 11)
 
 
+def test_a_little_randomness_does_not_hide_a_harmful_layer():
+    proto = cancelling()
+    noise = helper.make_node("RandomNormalLike", [proto.graph.output[0].name], ["noise"], scale=1e-3)
+    proto.graph.node.extend([noise, helper.make_node("Add", [noise.input[0], "noise"], ["noisy"])])
+    proto.graph.output[0].name = "noisy"
+    assert [raised.name for raised in optimize(proto, Options(**FP16)).accuracy.raised] == ["touchy"]
+
+
+@pytest.mark.parametrize("sample", [np.full((1, 32), np.nan), np.zeros((0, 32))])
+def test_samples_that_leave_nothing_to_compare_measure_nothing(sample):
+    network = optimize(mlp(depth=1), Options(**FP16), [sample])
+    assert network.accuracy.relative_error is None
+    assert "not measured" in network.warnings[0]
+
+
+def test_an_open_width_is_read_from_the_first_weights():
+    model = Model()
+    network = optimize(model.build(model.MatMul(model.input("x", None), weights(37, 2))))
+    assert network.accuracy.inputs["x"].shapes == [[2, 37]]
+
+
+def test_a_rerun_that_overflows_too_says_so():
+    model = Model()
+    result = optimize(model.build(model.Cast(model.input("x", [1]), to=10)), Options(**FP16)).execute(
+        {"x": [1e6]}
+    )
+    assert "still overflows" in result.warnings[1]
+
+
 def test_a_random_output_is_not_judged():
     model = Model()
     x = model.MatMul(model.input("x", [2, 8]), weights(8, 8), name="fc")
@@ -212,6 +242,28 @@ def test_without_the_guard_an_overflow_is_only_reported():
     result = optimize(squashed(), literal(**FP16)).execute({"x": np.full((1, 8), 700)})
     assert only(result.outputs).max() == 1
     assert "may be wrong" in result.warnings[0]
+
+
+def test_a_nan_that_no_overflow_made_is_also_answered_in_float32():
+    model = Model()
+    x = model.MatMul(model.input("x", [1, 8]), weights(8, 8))
+    proto, feed = (
+        model.build(model.Div(x, model.MatMul(x, weights(8, 8, 2)))),
+        {"x": normal(1, 8, scale=1e-9)},
+    )
+    result = optimize(proto, Options(**FP16, max_error=1.0)).execute(feed)
+    assert "not finite in 16 bits" in result.warnings[0]
+    assert distance(result.outputs, onnx_runtime(proto, feed)) < 1e-5
+
+
+def test_a_layer_that_cpu_ref_gets_wrong_moves_and_the_rest_stays_lowered():
+    model = Model()
+    x = model.Conv(model.given(normal(1, 2, 10, 10)), normal(4, 2, 1, 1), name="conv")
+    proto = model.build(model.Resize(x, "", np.float32([1, 1, 0.7, 0.7]), name="resize"))
+    network = optimize(proto, Options(**FP16, backends=["CpuRef", "CpuOrt"]))
+    assert (named(network, "conv").backend, named(network, "conv").dtype) == ("CpuRef", "float16")
+    assert "differed from ONNX Runtime" in named(network, "resize").reason
+    assert distance(network.run(model.feed), onnx_runtime(proto, model.feed)) < 0.01
 
 
 def test_an_infinite_input_is_not_an_overflow():

@@ -91,7 +91,35 @@ def computed_resize_scale(model, x):
     return model.Tile(model.Resize(model.Slice(x, [0], [10], [1]), "", scales), [1, 4])
 
 
+def cosine_of_guarded_lengths(model, x):
+    length = model.Max(model.ReduceL2(x, axes=[1]), 1e-8)
+    return model.Div(model.Mul(x, x), model.Transpose(model.Transpose(model.Mul(length, length))))
+
+
+def log_of_a_softmax(model, x):
+    return model.Log(model.Softmax(model.Mul(x, 9.0)))
+
+
+def mask_that_fits(model, x):
+    return model.Softmax(model.Add(x, model.Mul(model.given(np.ones_like(X)), -10000.0)))
+
+
+def large_mean(model, x):
+    return model.Add(x, model.Sub(model.given(X + 10000), 10000.0))
+
+
+def rotary_einsum(model, x):
+    places = model.CumSum(model.given(np.float32([5001, 1, 1, 1])), 0)
+    return model.Add(x, model.Sin(model.Einsum(places, normal(16), equation="i,j->ij")))
+
+
+def difference_of_timestamps(model, x):
+    end, start = (model.Cast(model.given(np.int64([time])), to=TensorProto.FLOAT) for time in (30001, 30000))
+    return model.Mul(x, model.Sub(end, start))
+
+
 HAZARDS = [
+    cosine_of_guarded_lengths, log_of_a_softmax, mask_that_fits, large_mean, rotary_einsum, difference_of_timestamps,
     rms_norm, norm_by_negative_power, epsilon_for_each_column, divisor_with_one_tiny_element, log_of_a_guarded_zero,
     softmax_written_out, mask_by_where, mask_by_constant_of_shape, scaled_down_and_up_again, vanishing_weights,
     float_index, rotary_angle, threshold, position_from_a_size, computed_resize_scale,

@@ -13,6 +13,7 @@ from tests.engine.models import (
     BF16,
     FP16,
     Model,
+    bfloat16,
     distance,
     encoder,
     literal,
@@ -31,7 +32,7 @@ def loop(model, x):
     body.input("turn", [], np.int64)
     going, state = body.input("going", [], bool), body.input("state", None)
     step = body.graph(body.Identity(going), body.Tanh(body.Add(state, x)))
-    return model.Loop(np.int64(3), np.bool_(True), x, body=step)
+    return model.Loop(np.int64(3), "", x, body=step)
 
 
 def scan(model, x):
@@ -198,6 +199,30 @@ def test_local_functions_sparse_weights_unsorted_nodes_and_repeated_names():
     assert distance(only(network.run(model.feed)), -2 * only(model.feed)[:, ::2] * [2, 3]) < 1e-6
 
 
+def test_a_function_with_a_default_attribute_and_an_opset_of_its_own():
+    leaky = helper.make_node("LeakyRelu", ["a"], ["b"])
+    leaky.attribute.append(helper.make_attribute_ref("alpha", onnx.AttributeProto.FLOAT))
+    defaults = [helper.make_attribute("alpha", 0.5)]
+    model = Model()
+    proto = model.build(model.Leak(model.given(np.float32([-4])), domain="own"))
+    opsets = [helper.make_opsetid("", 16)]
+    proto.functions.append(
+        helper.make_function("own", "Leak", ["a"], ["b"], [leaky], opsets, attribute_protos=defaults)
+    )
+    assert only(optimize(proto).run(model.feed)) == -2
+
+
+def test_operators_that_exporters_write_ahead_of_their_opset():
+    model = Model(14)
+    proto = model.build(model.LayerNormalization(model.given(normal(2, 8)), normal(8), normal(8)))
+    assert distance(optimize(proto).run(model.feed), onnx_runtime(proto, model.feed)) < 1e-5
+
+    model = Model(17)
+    proto = model.build(model.Conv(model.given(np.ones((1, 3, 2), bfloat16)), np.ones((1, 3, 2), bfloat16)))
+    result = only(optimize(proto).run(model.feed))
+    assert (result.dtype, result.item()) == (bfloat16, 6)
+
+
 @pytest.mark.parametrize("opset", [6, 7, 9, 13, onnx.defs.onnx_opset_version()])
 def test_old_and_new_opsets(opset):
     model, x, matrix = Model(opset), normal(2, 8), weights(8, 8)
@@ -221,6 +246,45 @@ def test_cpu_ref_gives_the_first_resizes_their_own_meaning(op, opset, scale, mod
         )
         < 1e-6
     )
+
+
+def resize_to_computed_sizes(model, x):
+    sizes = model.Concat(model.Slice(model.Shape(x), [0], [2]), [9, 9], axis=0)
+    return model.Resize(x, normal(0), normal(0), sizes)
+
+
+def test_the_size_after_a_pool_that_rounds_up_is_the_real_one():
+    model = Model(11)
+    x = model.input("x", [1, 1, 5, 5])
+    pooled = model.MaxPool(x, kernel_shape=[2, 2], strides=[2, 2], pads=[1] * 4, ceil_mode=1)
+    result, size = (
+        optimize(model.build(pooled, model.Shape(pooled)), literal()).run({"x": normal(1, 1, 5, 5)}).values()
+    )
+    assert size.tolist() == list(result.shape) == [1, 1, 3, 3]
+
+
+def pool_larger_than_its_input(model, x):
+    return model.MaxPool(x, kernel_shape=[6, 6], strides=[2, 2])
+
+
+def joined_to_an_empty_tensor(model, x):
+    return model.Concat(x, model.given(normal(0, 0, 0, 0)), axis=0)
+
+
+def reversed_to_the_end(model, x):
+    return model.Slice(x, [-1], [np.iinfo(np.int64).max], [3], [-1])
+
+
+@pytest.mark.parametrize(
+    "last",
+    [resize_to_computed_sizes, pool_larger_than_its_input, reversed_to_the_end, joined_to_an_empty_tensor],
+)
+def test_where_onnx_runtime_settles_what_the_specification_leaves_open(last):
+    model = Model(11)
+    proto = model.build(last(model, model.Conv(model.given(normal(1, 2, 5, 5)), normal(2, 2, 1, 1))))
+    network = optimize(proto, Options(**FP16, backends=["CpuAcc", "CpuOrt"]), [model.feed])
+    assert network.warnings == []
+    assert distance(network.run(model.feed), onnx_runtime(proto, model.feed)) < 0.01
 
 
 def test_outputs_that_are_inputs_or_weights_are_the_callers_own_copies():

@@ -62,7 +62,10 @@ void slice(Call& call) {
         const auto bound = [&](int64_t place, int64_t lowest) {
             return std::clamp(place < 0 ? place + size : place, lowest, step > 0 ? size : size - 1);
         };
-        const int64_t start = bound(starts[index], 0), end = bound(ends[index], step > 0 ? 0 : -1);
+        // Exporters write the largest integer for "to the end", whichever way that is.
+        const bool open_ended = step < 0 && (ends[index] == INT64_MAX || ends[index] == INT32_MAX);
+        const int64_t start = bound(starts[index], 0),
+                      end = open_ended ? -1 : bound(ends[index], step > 0 ? 0 : -1);
         shape[axis] = std::max<int64_t>(0, divide_up(step > 0 ? end - start : start - end, std::abs(step)));
         offset += start * strides[axis];
         strides[axis] *= step;
@@ -102,22 +105,30 @@ void place(const Call& call, const Tensor& part, const Tensor& whole, int64_t of
 }
 
 void concat(Call& call) {
-    const Tensor& first = call.input(0);
+    std::vector<const Tensor*> parts;
+    for (size_t index = 0; index < call.input_count(); ++index) parts.push_back(&call.input(index));
+    // As in PyTorch and ONNX Runtime, an empty tensor joins anything.
+    const auto is_empty = [](const Tensor* part) { return part->size() == 0; };
+    if (!std::ranges::all_of(parts, is_empty)) std::erase_if(parts, is_empty);
+
+    const Tensor& first = *parts.at(0);
     const size_t axis = resolve_axis(call.integer("axis"), first.rank());
     Shape shape = first.shape;
-    for (size_t index = 1; index < call.input_count(); ++index) {
-        const Shape& next = call.input(index).shape;
+    shape[axis] = 0;
+    for (const Tensor* part : parts) {
         Shape expected = first.shape;
-        if (next.size() == expected.size()) expected[axis] = next[axis];
-        REQUIRE(next == expected, "the shapes " + describe(first.shape) + " and " + describe(next) +
-                                      " cannot be joined on axis " + std::to_string(axis));
-        shape[axis] += next[axis];
+        if (part->rank() == first.rank()) expected[axis] = part->shape[axis];
+        REQUIRE(part->shape == expected, "the shapes " + describe(first.shape) + " and " +
+                                             describe(part->shape) + " cannot be joined on axis " +
+                                             std::to_string(axis));
+        shape[axis] += part->shape[axis];
     }
     const Tensor result = call.allocate(first.dtype, shape, first.channels_last);
-    const int64_t stride = result.strides()[axis];
-    int64_t start = 0;
-    for (size_t index = 0; index < call.input_count(); start += call.input(index++).shape[axis])
-        place(call, call.input(index), result, start * stride);
+    int64_t offset = 0;
+    for (const Tensor* part : parts) {
+        place(call, *part, result, offset);
+        offset += part->shape[axis] * result.strides()[axis];
+    }
     call.set_output(result);
 }
 

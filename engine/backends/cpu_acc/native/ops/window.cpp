@@ -28,7 +28,9 @@ Window::Window(const Call& call, const Shape& input) {
         }
         const int64_t slack = axis.padded() - axis.reach();
         const bool rounds_up = call.integer("ceil_mode");
-        REQUIRE(axis.in > 0 && slack > (rounds_up ? -axis.stride : -1),
+        const bool pools =
+            call.has("count_include_pad");  // As in ONNX Runtime, their one window may overhang.
+        REQUIRE(axis.in > 0 && slack > (pools ? -axis.stride : -1),
                 "an input of shape " + describe(input) + " is smaller than the kernel " + describe(kernel));
         axis.out = (slack + (rounds_up ? axis.stride - 1 : 0)) / axis.stride + 1;
         // Rounding up never adds a window that starts past the input.
