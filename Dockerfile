@@ -1,0 +1,41 @@
+ARG PYTHON_VERSION=3.11
+
+# The full image has the C++ compiler. The slim one below has the same Python and C library.
+FROM python:${PYTHON_VERSION}-bookworm AS build
+ENV PATH=/opt/narrowcast/bin:$PATH \
+    PIP_DISABLE_PIP_VERSION_CHECK=1
+WORKDIR /src
+
+COPY requirements.txt ./
+RUN python -m venv /opt/narrowcast \
+    && pip install --no-cache-dir --no-deps --requirement requirements.txt
+
+COPY pyproject.toml CMakeLists.txt README.md ./
+COPY engine engine
+COPY service service
+# A failed compilation falls back to pure Python, which the import turns into a failed build.
+RUN pip install --verbose --no-cache-dir --no-deps --no-build-isolation . \
+    && python -I -c "import engine.backends.cpu_acc._native" \
+    && pip check \
+    && pip uninstall --yes cmake ninja nanobind scikit-build-core setuptools pip
+
+
+FROM python:${PYTHON_VERSION}-slim-bookworm
+COPY --from=build /opt/narrowcast /opt/narrowcast
+RUN install -d -o 10001 -g 10001 /data
+
+# TMPDIR makes /data the only place that is written, so the root can be read-only.
+ENV PATH=/opt/narrowcast/bin:$PATH \
+    TMPDIR=/data \
+    NARROWCAST_HOST=0.0.0.0 \
+    NARROWCAST_PORT=8000 \
+    NARROWCAST_DATA_DIR=/data
+USER 10001:10001
+WORKDIR /data
+VOLUME /data
+EXPOSE 8000
+
+HEALTHCHECK --interval=10s --timeout=5s --start-period=60s \
+    CMD ["python", "-I", "-c", "import http.client, os, sys; c = http.client.HTTPConnection('127.0.0.1', int(os.environ['NARROWCAST_PORT'])); c.request('GET', '/health/ready'); sys.exit(c.getresponse().status != 200)"]
+ENTRYPOINT ["narrowcast"]
+CMD ["serve"]

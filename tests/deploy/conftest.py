@@ -1,0 +1,23 @@
+import os
+
+import pytest
+
+from service.settings import Settings
+from tests.deploy.replay import read_stages
+
+
+@pytest.fixture
+def settings_in_container(monkeypatch):
+    """What the server makes of these variables, on top of those that the image sets."""
+
+    def read(variables):
+        image = {
+            name: value for step in read_stages()[-1] if step.verb == "ENV" for name, value in step.pairs()
+        }
+        ours = {name: value for name, value in (image | variables).items() if name.startswith("NARROWCAST_")}
+        assert {name.removeprefix("NARROWCAST_").lower() for name in ours} <= set(Settings.model_fields)
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "environ", ours)
+            return Settings()
+
+    return read

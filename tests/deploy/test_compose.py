@@ -1,0 +1,50 @@
+import json
+import os
+from functools import cache
+from pathlib import Path
+
+import pytest
+import yaml
+
+from service.errors import Forbidden
+from service.web.access import Access
+from tests.deploy.tools import ROOT, run
+
+CLUSTER = {"replica-1", "replica-2", "proxy", "seaweedfs", "create-bucket"}
+
+
+@cache
+def services(*profiles):
+    flags = [f"--profile={profile}" for profile in profiles]
+    resolved = run("docker-compose", *flags, "config", "--format=json", env={"PATH": os.environ["PATH"]})
+    return json.loads(resolved)["services"]
+
+
+@pytest.mark.parametrize(
+    ("profiles", "added"),
+    [((), set()), (("monitoring",), {"prometheus", "grafana"}), (("cluster",), CLUSTER)],
+    ids=["plain", "monitoring", "cluster"],
+)
+def test_a_profile_publishes_on_loopback_and_mounts_what_exists(profiles, added):
+    assert set(services(*profiles)) == {"narrowcast", *added}
+    for service in services(*profiles).values():
+        assert all(port["host_ip"] == "127.0.0.1" for port in service.get("ports", []))
+        assert all(
+            Path(mount["source"]).exists() for mount in service.get("volumes", []) if mount["type"] == "bind"
+        )
+
+
+@pytest.mark.parametrize("name", ["narrowcast", "replica-1", "replica-2"])
+def test_a_server_starts_and_answers_prometheus_but_not_a_foreign_host(settings_in_container, name):
+    service = services("cluster")[name]
+    settings = settings_in_container(service["environment"])
+    assert [mount["target"] for mount in service["volumes"]] == [str(settings.data_dir)]
+    assert int(service["stop_grace_period"].removesuffix("s")) > settings.drain_timeout_seconds
+
+    (scrape,) = yaml.safe_load((ROOT / "deploy/prometheus/prometheus.yml").read_text())["scrape_configs"]
+    target = f"{name}:{settings.port}"
+    assert target in scrape["static_configs"][0]["targets"]
+    for host in (target, "127.0.0.1:8000", "localhost:8080"):
+        Access(settings).check("GET", "/metrics", {b"host": host.encode()})
+    with pytest.raises(Forbidden):
+        Access(settings).check("GET", "/metrics", {b"host": b"rebound.example"})
