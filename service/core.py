@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Coroutine
 from functools import cache
 from pathlib import Path
 
@@ -11,16 +12,19 @@ from service.admission import Admission
 from service.builds.builder import Builder
 from service.builds.jobs import Jobs
 from service.builds.processes import ChildProcesses
-from service.errors import as_problem
+from service.errors import StoreUnavailable, as_problem
 from service.metrics import Metrics
 from service.networks import Networks
 from service.registry import Registry
 from service.serving.inference import Inference
 from service.serving.pool import NetworkPool
+from service.serving.rollover import Rollover
 from service.settings import Settings
+from service.storage.bucket import BucketObjects
 from service.storage.cache import Cache
-from service.storage.objects import FolderObjects
+from service.storage.objects import FolderObjects, Objects
 from service.storage.store import Store
+from service.storage.threads import in_store_thread
 from service.storage.workspace import Workspace
 from service.traffic import RecentTraffic
 
@@ -39,7 +43,7 @@ class Service:
         self.traffic = RecentTraffic()
         self.workspace = Workspace(settings.data_dir / "tmp")
         self.admission = Admission(settings, self.workspace)
-        self.store = Store(FolderObjects(Path(settings.store or settings.data_dir / "store")))
+        self.store = Store(_open_objects(settings))
         self.registry = Registry(self.store)
         self.cache = Cache(settings.data_dir / "cache", settings.cache_bytes, self.metrics)
         self.processes = ChildProcesses(settings, self.threads)
@@ -58,12 +62,13 @@ class Service:
         self.networks = Networks(
             self.store, self.registry, self.cache, self.builder, self.processes, self.pool
         )
+        self.rollover = Rollover(self.networks, self.registry, self.pool)
         self.jobs = Jobs(self.store)
         self.store_problem: str | None = None
         self.preloading = dict.fromkeys(settings.preload, "it is loading")
         self._drain_until: float | None = None
         self._list_backends = cache(engine.list_backends)
-        self._chores: list[asyncio.Task[None]] = []
+        self._chores: set[asyncio.Task[None]] = set()
 
     @property
     def draining(self) -> bool:
@@ -81,7 +86,13 @@ class Service:
         await self._poll_store()
         await asyncio.to_thread(self.cache.trim)
         chores = [self._keep_polling(), self._keep_sweeping(), *map(self._preload, self.preloading)]
-        self._chores = [asyncio.create_task(chore) for chore in chores]
+        for chore in chores:
+            self._begin(chore)
+
+    def check_store(self) -> None:
+        """Spares a client from sending an upload that could not be kept."""
+        if self.store_problem:
+            raise StoreUnavailable(self.store_problem)
 
     def begin_draining(self) -> None:
         allowed = self.settings.shutdown_delay_seconds + self.settings.drain_timeout_seconds
@@ -91,24 +102,33 @@ class Service:
         for chore in self._chores:
             chore.cancel()
         await asyncio.gather(*self._chores, return_exceptions=True)
+        await self.rollover.close()
         await self.jobs.close(grace_seconds=max((self._drain_until or 0) - time.monotonic(), 0))
         await self.builder.close()
         await self.processes.stop_idle(for_seconds=0)
         await self.pool.close()
         self.workspace.close()
 
+    def _begin(self, chore: Coroutine[None, None, None]) -> None:
+        task = asyncio.create_task(chore)
+        self._chores.add(task)
+        task.add_done_callback(self._chores.discard)
+
     async def _poll_store(self) -> None:
         before = self.registry.network_ids() | self.pool.known_ids()
         try:
-            await asyncio.to_thread(self.registry.refresh)
+            await in_store_thread(self.registry.refresh)
         except Exception as error:
             if self.store_problem is None:
                 log.warning("the store does not answer; loaded networks keep serving", exc_info=error)
             self.store_problem = as_problem(error).error
             return
+        if self.store_problem is not None:
+            log.info("the store answers again")
         self.store_problem = None
         for deleted_id in before - self.registry.network_ids():
-            await self.networks.forget(deleted_id)
+            self._begin(self.networks.forget(deleted_id))  # It waits for a build; the next poll must not.
+        self.rollover.advance()
 
     async def _keep_polling(self) -> None:
         while True:
@@ -120,7 +140,7 @@ class Service:
     async def _keep_sweeping(self) -> None:
         while True:
             try:
-                await asyncio.to_thread(self.store.sweep)
+                await in_store_thread(self.store.sweep)
                 await asyncio.to_thread(self.workspace.sweep)
             except Exception as error:
                 log.warning("the sweep failed: %s", as_problem(error).error)
@@ -130,7 +150,7 @@ class Service:
         pause = self.settings.store_poll_seconds
         while True:
             try:
-                await self.pool.load((await self.networks.resolve(ref)).record)
+                await self.pool.load((await self.rollover.resolve(ref)).record)
             except Exception as error:
                 self.preloading[ref] = as_problem(error).error
                 log.warning("cannot preload %s yet: %s", ref, self.preloading[ref])
@@ -139,3 +159,9 @@ class Service:
             else:
                 del self.preloading[ref]
                 return
+
+
+def _open_objects(settings: Settings) -> Objects:
+    if settings.store and settings.store.startswith("s3://"):
+        return BucketObjects(settings.store)
+    return FolderObjects(Path(settings.store or settings.data_dir / "store"))

@@ -73,6 +73,7 @@ async def health(service: Service) -> schemas.Health:
 def _status(service: Service) -> tuple[Literal["ok", "starting", "degraded", "draining"], list[str]]:
     problems = [f"{ref} is not loaded yet: {why}" for ref, why in service.preloading.items()]
     problems += service.registry.unreadable().values()
+    problems += service.rollover.problems.values()
     if service.store_problem:
         problems.append(service.store_problem)
     if service.draining:

@@ -19,6 +19,7 @@ from service.serving.pool import NetworkPool
 from service.storage.cache import Cache
 from service.storage.records import Record, network_id, source_id
 from service.storage.store import Store
+from service.storage.threads import in_store_thread
 
 
 @dataclass
@@ -36,8 +37,13 @@ class Networks:
             return self.registry.resolve(ref)
         except (NotFound, StoreUnavailable):
             # Another server may have just stored it.
-            await asyncio.to_thread(self.registry.find, ref)
+            await in_store_thread(self.registry.find, ref)
             return self.registry.resolve(ref)
+
+    async def current(self, ref: str) -> Record:
+        """As the store has it now: what is built on must not be a poll behind another server's change."""
+        target = await in_store_thread(self.registry.find, ref)
+        return (await in_store_thread(self.registry.find, target.record.network_id)).record
 
     async def optimize(self, upload: Upload, progress: Progress | None = None) -> Network:
         wanted = network_id(upload.files, upload.options.changed())
@@ -102,16 +108,16 @@ class Networks:
                     archive.write(sample, f"{index}{suffix}")
             return path
 
-        return await asyncio.to_thread(write)
+        return await in_store_thread(write)
 
     async def delete(self, ref: str) -> None:
         if not is_network_id(ref):
-            await asyncio.to_thread(self.registry.retire, ref)
+            await in_store_thread(self.registry.retire, ref)
             return
-        record = await asyncio.to_thread(self.registry.delete, ref)
+        record = await in_store_thread(self.registry.delete, ref)
         await self.forget(ref)
         if record is not None:
-            await asyncio.to_thread(self.store.delete_upload, record.upload)
+            await in_store_thread(self.store.delete_upload, record.upload)
 
     async def forget(self, deleted_id: str) -> None:
         """Frees this server's memory and cache of a network whose record is gone."""
@@ -127,7 +133,7 @@ class Networks:
             has_room = self.pool.has_room_for(built.description.summary.weight_bytes_after)
             if has_room and self._is_serving(name) and wanted not in self.pool.loaded():
                 await self.pool.load(target.record)  # Load fully, then swap: live traffic never waits.
-            target = await asyncio.to_thread(self.registry.publish, name, wanted)
+            target = await in_store_thread(self.registry.publish, name, wanted)
         return self._document(target, built)
 
     def _is_serving(self, name: str) -> bool:

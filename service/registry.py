@@ -5,15 +5,23 @@ relies on this being the store's only server.
 """
 
 import threading
+import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import TypeVar
 
 from engine.errors import did_you_mean
-from service.errors import InUse, NotFound, quoted
+from service.errors import InUse, NotFound, StoreUnavailable, quoted
 from service.refs import is_network_id, parse_name_ref
 from service.storage.records import NewerDocument, Record, UnreadableDocument
-from service.storage.store import Store, VersionEntry
+from service.storage.store import DELETE_LEASE_SECONDS, Store, VersionEntry
+
+_PARALLEL_READS = 16
+_DELETE_WAIT_SECONDS = 15
+Key = TypeVar("Key")
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +57,9 @@ _NO_HISTORY = _History({}, frozenset())
 class Registry:
     def __init__(self, store: Store) -> None:
         self._store = store
+        # Held over a read and its merge, but never over a write: a slow one must not hold up the poll.
         self._lock = threading.RLock()
+        self._turns = [threading.Lock() for _ in range(64)]
         # Both are replaced, never changed, so that the event loop reads them without the lock.
         self._records: dict[str, Record | _Unreadable] = {}
         self._names: dict[str, _History] = {}
@@ -89,12 +99,16 @@ class Registry:
         with self._lock:
             # Names first: a version is written after its record, so every record they need is listed.
             entries = list(self._store.version_entries())
-            records = {}
-            for network_id in self._store.network_ids():
-                known = self._records.get(network_id)
-                if entry := known if isinstance(known, Record) else self._read(network_id):
-                    records[network_id] = entry
-            self._records = records
+            listed = self._store.network_ids()
+            kept = {
+                network_id: entry
+                for network_id, entry in self._records.items()
+                if network_id in listed and isinstance(entry, Record)
+            }
+            # One that has left the listing is asked for too: forgetting it by mistake costs a build.
+            unsure = list((listed | self._records.keys()) - kept.keys())
+            read = zip(unsure, _in_parallel(self._read, unsure), strict=True)
+            self._records = kept | {network_id: entry for network_id, entry in read if entry is not None}
             self._merge(entries)
 
     def find(self, ref: str) -> Target:
@@ -103,7 +117,7 @@ class Registry:
             if is_network_id(ref):
                 self.reload(ref)
             else:
-                self._merge(self._store.version_entries(parse_name_ref(ref).name))
+                self._history(parse_name_ref(ref).name)
             return self.resolve(ref)
 
     def reload(self, network_id: str) -> Record | None:
@@ -112,48 +126,49 @@ class Registry:
 
     def add(self, record: Record) -> None:
         """Creates the network, unless another server just did: then its copy of the upload is kept."""
-        with self._lock:
-            if not self._store.create_record(record):
-                stored = self._store.read_record(record.network_id)
-                if stored is not None and stored.upload != record.upload:
-                    self._store.delete_upload(record.upload)
-            self._reread(record.network_id)
+        if not self._store.create_record(record):
+            stored = self._store.read_record(record.network_id)
+            if stored is not None and stored.upload != record.upload:
+                self._store.delete_upload(record.upload)
+        self._reread(record.network_id)
 
     def publish(self, name: str, network_id: str) -> Target:
         """Makes the network the name's next version, unless it is the latest already."""
-        with self._lock:
-            self.find(network_id)
+        with self._turn(network_id):
+            self._outwait_deletes(network_id)
+            record = self.find(network_id).record
             while True:
                 history = self._history(name)
-                if history.live and history.live[max(history.live)] == network_id:
-                    return Target(self._record(network_id), name, max(history.live))
-                number = history.next_number
-                if self._store.create_version(name, number, network_id):
+                if history.live and history.live[number := max(history.live)] == network_id:
                     break
-            # This looks for the record after writing, and `delete` for versions after removing, so at
+                if self._store.create_version(name, number := history.next_number, network_id):
+                    break
+            # This looks for deletes after writing, and `delete` for versions after announcing itself, so at
             # least one of two racing servers sees the other.
-            if not self._reread(network_id):
+            self._outwait_deletes(network_id)
+            if not (exists := self._reread(network_id)):
                 self._store.retire_version(name, number)
             self._history(name)
-            return Target(self._record(network_id), name, number)
+            if not exists:
+                raise NotFound(f"network {network_id} has just been deleted.")
+            return Target(record, name, number)
 
     def retire(self, ref: str) -> None:
         """Retires `name:version`, or every version of `name`."""
-        with self._lock:
-            wanted = parse_name_ref(ref)
-            live = self._history(wanted.name).live
-            if not live or wanted.version not in (None, *live):
-                self.resolve(ref)  # Raises NotFound, with what there is instead.
-            try:
-                # Oldest first, so that a crash half way never rolls the name back.
-                for number in sorted(live) if wanted.version is None else [wanted.version]:
-                    self._store.retire_version(wanted.name, number)
-            finally:
-                self._history(wanted.name)
+        wanted = parse_name_ref(ref)
+        live = self._history(wanted.name).live
+        if not live or wanted.version not in (None, *live):
+            self.resolve(ref)  # Raises NotFound, with what there is instead.
+        try:
+            # Oldest first, so that a crash half way never rolls the name back.
+            for number in sorted(live) if wanted.version is None else [wanted.version]:
+                self._store.retire_version(wanted.name, number)
+        finally:
+            self._history(wanted.name)
 
     def delete(self, network_id: str) -> Record | None:
         """Removes the record, and returns it if it was readable. Its upload is the caller's to delete."""
-        with self._lock:
+        with self._turn(network_id):
             try:
                 record = self.find(network_id).record
             except NewerDocument:
@@ -161,15 +176,28 @@ class Registry:
             except UnreadableDocument:
                 record = None
             self._refuse_if_named(network_id)
-            self._store.delete_record(network_id)
-            try:
+            announced = time.monotonic()
+            with self._store.announcing_delete(network_id):
                 self._refuse_if_named(network_id)
-            except InUse:
-                if record is not None:
-                    self._store.create_record(record)
-                raise
+                if time.monotonic() - announced > DELETE_LEASE_SECONDS / 3:
+                    raise StoreUnavailable("the store is too slow for a safe delete. Try again shortly.")
+                self._store.delete_record(network_id)
             self._reread(network_id)
             return record
+
+    def _turn(self, network_id: str) -> threading.Lock:
+        """Keeps this server's own publishes and deletes of one network apart."""
+        return self._turns[hash(network_id) % len(self._turns)]
+
+    def _outwait_deletes(self, network_id: str) -> None:
+        deadline = time.monotonic() + _DELETE_WAIT_SECONDS
+        while self._store.is_being_deleted(network_id):
+            if time.monotonic() > deadline:
+                raise StoreUnavailable(
+                    f"a delete of network {network_id} has not finished. If its server died, it lapses "
+                    f"within {DELETE_LEASE_SECONDS} seconds. Try again then."
+                )
+            time.sleep(0.1)
 
     def _look_up(self, ref: str) -> Target:
         if is_network_id(ref):
@@ -201,44 +229,55 @@ class Registry:
             return _Unreadable(str(error), isinstance(error, NewerDocument))
 
     def _reread(self, network_id: str) -> bool:
-        entry = self._read(network_id)
-        if entry is not None:
-            self._records = self._records | {network_id: entry}
-        elif network_id in self._records:
-            self._records = {key: kept for key, kept in self._records.items() if key != network_id}
-        self._resolved = {}
-        return entry is not None
+        with self._lock:
+            entry = self._read(network_id)
+            if entry is not None:
+                self._records = self._records | {network_id: entry}
+            elif network_id in self._records:
+                self._records = {key: kept for key, kept in self._records.items() if key != network_id}
+            self._resolved = {}
+            return entry is not None
 
     def _history(self, name: str) -> _History:
-        self._merge(self._store.version_entries(name))
-        return self._names.get(name, _NO_HISTORY)
+        with self._lock:
+            self._merge(self._store.version_entries(name))
+            return self._names.get(name, _NO_HISTORY)
 
     def _merge(self, entries: Iterable[VersionEntry]) -> None:
         by_name = defaultdict(list)
         for entry in entries:
             by_name[entry.name].append(entry)
-        self._names = self._names | {name: self._merged(name, found) for name, found in by_name.items()}
+        histories, unread = {}, []
+        for name, found in by_name.items():
+            known = self._names.get(name, _NO_HISTORY)
+            retired = known.retired | {entry.number for entry in found if entry.is_tombstone}
+            live = {number: pointer for number, pointer in known.live.items() if number not in retired}
+            numbers = {entry.number for entry in found} - retired
+            unread += [(name, number) for number in numbers if not isinstance(live.get(number), str)]
+            histories[name] = _History(live, retired)
+        for (name, number), pointer in zip(unread, _in_parallel(self._read_pointer, unread), strict=True):
+            histories[name].live[number] = pointer
+            if isinstance(pointer, str) and pointer not in self._records:
+                self._reread(pointer)
+        self._names = self._names | histories
         self._resolved = {}
 
-    def _merged(self, name: str, entries: list[VersionEntry]) -> _History:
-        known = self._names.get(name, _NO_HISTORY)
-        retired = known.retired | {entry.number for entry in entries if entry.is_tombstone}
-        live = {}
-        for number in {entry.number for entry in entries} - retired:
-            pointer = known.live.get(number)
-            live[number] = pointer if isinstance(pointer, str) else self._read_pointer(name, number)
-        return _History(live, retired)
-
-    def _read_pointer(self, name: str, number: int) -> str | _Unreadable:
+    def _read_pointer(self, version: tuple[str, int]) -> str | _Unreadable:
         try:
-            network_id = self._store.read_version(name, number).network_id
+            return self._store.read_version(*version).network_id
         except UnreadableDocument as error:
             return _Unreadable(str(error), isinstance(error, NewerDocument))
-        if network_id not in self._records:
-            self._reread(network_id)
-        return network_id
 
     def _refuse_if_named(self, network_id: str) -> None:
-        self._merge(self._store.version_entries())
+        with self._lock:
+            self._merge(self._store.version_entries())
         if refs := self.refs().get(network_id):
             raise InUse(f"network {network_id} is published as {', '.join(refs[:20])}. Delete those first.")
+
+
+def _in_parallel(read: Callable[[Key], Value], keys: Sequence[Key]) -> list[Value]:
+    """A server that starts reads every document, and each is a round trip to a bucket."""
+    if len(keys) < 2:
+        return [read(key) for key in keys]
+    with ThreadPoolExecutor(_PARALLEL_READS) as threads:
+        return list(threads.map(read, keys))

@@ -13,6 +13,7 @@ from service.app import create_app
 from service.core import Service
 from service.logs import configure_logging
 from service.settings import Settings
+from service.storage.bucket import BucketMisconfigured
 from service.web.connection import Connection
 
 log = logging.getLogger(__name__)
@@ -48,6 +49,8 @@ def serve(settings: Settings) -> None:
         service = Service(settings)
     except OSError as error:
         raise CannotStart(f"cannot use {error.filename or settings.data_dir}: {error.strerror}.") from None
+    except BucketMisconfigured as error:
+        raise CannotStart(str(error)) from None
     config = uvicorn.Config(
         create_app(service, json_log if log.isEnabledFor(logging.INFO) else None),
         http=Connection,

@@ -1,6 +1,7 @@
 """Every setting of the server. Each is a flag of `narrowcast serve`, and `NARROWCAST_<NAME>`."""
 
 import ipaddress
+import re
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -20,6 +21,7 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
+_BUCKET_URL = re.compile(r"s3://[A-Za-z0-9._-]+(/[^/?#]+)*/?")
 _CGROUP_MEMORY_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -67,7 +69,7 @@ class Settings(BaseSettings):
     data_dir: Path = Path("narrowcast-data")
     """Folder for the store, the cache and temporary files."""
     store: str | None = None
-    """Where uploads are kept, if not in DATA_DIR/store."""
+    """Where uploads are kept, if not in DATA_DIR/store: a folder, or s3://BUCKET/PREFIX."""
     store_poll_seconds: PositiveFloat = 2
     """How often the store is read for what other servers changed."""
     cache_bytes: Bytes = 20 * GIB
@@ -84,7 +86,7 @@ class Settings(BaseSettings):
     allow_anonymous: bool = False
     """Listen beyond loopback although there are no keys."""
     allowed_hosts: Names = []
-    """Host headers that a loopback server without keys accepts besides its own, as from a proxy."""
+    """Host headers that a server without keys accepts besides localhost, as from a proxy."""
 
     memory_bytes: Bytes = Field(default_factory=half_of_memory)
     """Weights of loaded networks. By default, half of the machine's or the cgroup's memory."""
@@ -150,9 +152,9 @@ class Settings(BaseSettings):
 
     @field_validator("store")
     @classmethod
-    def _store_is_a_folder(cls, store: str | None) -> str | None:
-        if store and "://" in store:
-            raise ValueError("this release keeps its store in a folder; give a path")
+    def _store_is_a_folder_or_a_bucket(cls, store: str | None) -> str | None:
+        if store and ("://" in store or store.startswith("s3:")) and not _BUCKET_URL.fullmatch(store):
+            raise ValueError("give a folder, or s3://BUCKET/PREFIX")
         return store
 
     @model_validator(mode="after")

@@ -18,6 +18,7 @@ from service.settings import Settings
 from service.storage.cache import Cache
 from service.storage.records import Record, now
 from service.storage.store import Store
+from service.storage.threads import in_store_thread
 from service.storage.workspace import Workspace, remove_folder
 
 log = logging.getLogger(__name__)
@@ -91,7 +92,7 @@ class Builder:
             del self._flights[network_id]
 
     async def _from_upload(self, network_id: str, upload: Upload, progress: Progress) -> Built:
-        record = await asyncio.to_thread(self.registry.reload, network_id)
+        record = await in_store_thread(self.registry.reload, network_id)
         if record and (description := await asyncio.to_thread(self.cache.lookup, network_id)):
             return Built(description, cached=True)
         if record is None:
@@ -99,11 +100,12 @@ class Builder:
         if origin := upload.origin:
             progress("fetch", 0)
             inherited = upload.files.samples == origin.files.samples
-            await asyncio.to_thread(self.store.fetch_upload, origin, upload.folder, with_samples=inherited)
+            await in_store_thread(self.store.fetch_upload, origin, upload.folder, with_samples=inherited)
         description = await self._build(network_id, upload, record.raised if record else [], progress)
-        if record is None:
+        # Another server may have stored the network, or deleted it, during the build.
+        if await in_store_thread(self.registry.reload, network_id) is None:
             progress("store", _BUILD_SHARE)
-            await asyncio.to_thread(self._store_network, network_id, upload, description)
+            await in_store_thread(self._store_network, network_id, upload, description)
         await self._add_to_cache(network_id, upload.folder)
         return Built(description, cached=False)
 
@@ -112,11 +114,11 @@ class Builder:
         if description := await asyncio.to_thread(self.cache.lookup, network_id):
             return Built(description, cached=True)
         # A network that is being deleted keeps its upload until the requests it accepted are loaded.
-        current = await asyncio.to_thread(self.registry.reload, network_id)
+        current = await in_store_thread(self.registry.reload, network_id)
         record = current or record
         folder = self.workspace.new_folder()
         try:
-            await asyncio.to_thread(self.store.fetch_upload, record, folder)
+            await in_store_thread(self.store.fetch_upload, record, folder)
             upload = Upload(folder, record.files, engine.Options(**record.options), name=None)
             description = await self._build(network_id, upload, record.raised, progress)
             await self._add_to_cache(network_id, folder)

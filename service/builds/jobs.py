@@ -14,11 +14,13 @@ from service.schemas import Job, Network
 from service.storage.objects import fresh_token
 from service.storage.records import Document, now, parse_document
 from service.storage.store import Store
+from service.storage.threads import in_store_thread
 
 log = logging.getLogger(__name__)
 
 _LEASE = timedelta(seconds=60)
 _RENEW_SECONDS = 15
+_RETRY_SECONDS = 2
 
 
 class JobStep(Document):
@@ -30,6 +32,7 @@ class Jobs:
         self._store = store
         self._current: dict[str, Job] = {}
         self._tasks: set[asyncio.Task[None]] = set()
+        self._closing = False
 
     async def start(self, work: Callable[[Progress], Awaitable[Network]]) -> Job:
         """Calls `work` unless this raises."""
@@ -47,7 +50,7 @@ class Jobs:
         if job := self._current.get(job_id):
             return job
         is_token = re.fullmatch("[0-9a-f]{32}", job_id)
-        content = await asyncio.to_thread(self._store.last_job_step, job_id) if is_token else None
+        content = await in_store_thread(self._store.last_job_step, job_id) if is_token else None
         if content is None:
             raise NotFound(f"there is no job {quoted(job_id)}. Jobs are kept for a day.")
         job = parse_document(JobStep, content, f"job {job_id}").job
@@ -58,6 +61,7 @@ class Jobs:
     async def close(self, grace_seconds: float) -> None:
         if self._tasks:
             _, unfinished = await asyncio.wait(self._tasks, timeout=grace_seconds)
+            self._closing = True
             for task in unfinished:
                 task.cancel()
             await asyncio.gather(*unfinished, return_exceptions=True)
@@ -82,26 +86,26 @@ class Jobs:
         await saver
 
     async def _save_until_finished(self, job: Job, changed: asyncio.Event) -> None:
-        step, finished = 0, False
+        step, finished, pause = 0, False, _RENEW_SECONDS
         while not finished:
             with suppress(TimeoutError):
-                await asyncio.wait_for(changed.wait(), _RENEW_SECONDS)
+                await asyncio.wait_for(changed.wait(), pause)
             changed.clear()
             step, finished = step + 1, job.status != "running"
             try:
                 await self._save(job, step)
+                pause = _RENEW_SECONDS
             except ServiceError as error:
-                log.warning("the state of job %s was not stored: %s", job.job_id, error)
-                if finished:
-                    # Only this server knows the result, so it keeps it for those who are polling.
-                    asyncio.get_running_loop().call_later(3600, self._current.pop, job.job_id)
-                    return
+                if pause != _RETRY_SECONDS:
+                    log.warning("the state of job %s is not stored yet: %s", job.job_id, error)
+                # Until the store takes the result, only this server can tell it.
+                finished, pause = finished and self._closing, _RETRY_SECONDS
         del self._current[job.job_id]
 
     async def _save(self, job: Job, step: int) -> None:
         job.deadline = now() + _LEASE
         content = JobStep(job=job).model_dump_json().encode()
-        await asyncio.to_thread(self._store.append_job_step, job.job_id, step, content)
+        await in_store_thread(self._store.append_job_step, job.job_id, step, content)
 
 
 def _fail(job: Job, error: Exception) -> None:

@@ -62,11 +62,15 @@ async def optimize(
 ) -> Response:
     """Upload a model, lower it, place its layers, and keep the result."""
     service = exchange.service
+    service.check_store()
     folder = service.admission.open_folder(exchange.announced_bytes("max_upload_bytes"))
 
     async def build(progress: Progress | None) -> Network:
         try:
-            return await service.networks.optimize(upload, progress)
+            network = await service.networks.optimize(upload, progress)
+            if network.name is not None:
+                service.rollover.release(network.name)
+            return network
         finally:
             await service.admission.close_folder(folder)
 

@@ -33,7 +33,7 @@ _EXTENSIONS = ["binary_tensor_data", "model_configuration", "model_repository", 
 
 async def resolve_model(service: Service, name: str, version: str | None) -> Target:
     if version is None or (version == "1" and is_network_id(name)):
-        return await service.networks.resolve(name)
+        return await service.rollover.resolve(name)
     return await service.networks.resolve(f"{name}:{version}")
 
 

@@ -82,6 +82,10 @@ class NetworkPool:
     def loaded(self) -> dict[str, Slot]:
         return {network_id: slot for network_id, slot in self._open.items() if slot.scheduler}
 
+    def is_loaded(self, network_id: str) -> bool:
+        slot = self._open.get(network_id)
+        return slot is not None and slot.scheduler is not None
+
     def statistics(self, network_id: str) -> Statistics:
         return self._statistics.get(network_id) or Statistics()
 

@@ -5,7 +5,7 @@ import secrets
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 STAGING = "staging"
 _CHUNK_BYTES = 8 << 20
+_PAGE_KEYS = 1000
 
 
 def fresh_token() -> str:
@@ -38,8 +39,9 @@ def token_age(token: str) -> float:
 class Objects:
     """Relies only on what a bucket gives: atomic puts, create-only puts and listings."""
 
-    def __init__(self, store: "ObjectStore") -> None:
+    def __init__(self, store: "ObjectStore", lookups: "ObjectStore | None" = None) -> None:
         self._store = store
+        self._lookups = lookups or store
 
     def create(self, key: str, content: bytes) -> bool:
         """False if the key is taken. Once this returns, the object is durable."""
@@ -57,25 +59,28 @@ class Objects:
             self._sync(key)
 
     def read(self, key: str) -> bytes | None:
-        try:
-            return b"".join(self.chunks(key))
-        except FileNotFoundError:
-            return None
+        with self._looking_up(), suppress(FileNotFoundError):
+            return bytes(obstore.get(self._lookups, key).bytes())
+        return None
 
     def chunks(self, key: str) -> Iterator[bytes]:
-        with self._translated():
+        """Raises FileNotFoundError if there is no such object."""
+        with self._translated(), suppress(FileNotFoundError):
             for chunk in obstore.get(self._store, key).stream(_CHUNK_BYTES):
                 yield bytes(chunk)
+            return
+        raise FileNotFoundError(key)
 
     def keys(self, prefix: str) -> list[str]:
-        with self._translated():
-            return [meta["path"] for page in obstore.list(self._store, prefix) for meta in page]
+        with self._looking_up():
+            pages = obstore.list(self._lookups, prefix, chunk_size=_PAGE_KEYS)
+            return [meta["path"] for page in pages for meta in page]
 
     def children(self, prefix: str) -> list[str]:
         """The names of the prefixes just below this one."""
-        with self._translated():
-            below = obstore.list_with_delimiter(self._store, prefix)["common_prefixes"]
-        return [child.rpartition("/")[2] for child in below]
+        # Not a listing with a delimiter, in which some S3 servers go on showing an emptied prefix.
+        below = (key.removeprefix(f"{prefix}/").partition("/") for key in self.keys(prefix))
+        return sorted({child for child, slash, _ in below if slash})
 
     def delete(self, key: str) -> None:
         with self._translated(), suppress(FileNotFoundError):
@@ -91,14 +96,18 @@ class Objects:
         self._check_present()
         try:
             yield
-        except FileNotFoundError:
-            raise
         except (BaseError, OSError) as error:
             if is_disk_full(error):
                 raise StorageFull("the store's disk is full") from error
-            raise StoreUnavailable("the store cannot be reached. Try again shortly.") from error
+            raise StoreUnavailable(self._explain(error)) from error
         finally:
             self._check_present()
+
+    def _looking_up(self) -> AbstractContextManager[None]:
+        return self._translated()
+
+    def _explain(self, error: Exception) -> str:
+        return "the store cannot be reached. Try again shortly."
 
     def _check_present(self) -> None:
         """A bucket that is gone fails every call."""
@@ -117,6 +126,10 @@ class FolderObjects(Objects):
         self._root = root.resolve()
         (self._root / STAGING).mkdir(parents=True, exist_ok=True)
         super().__init__(LocalStore(self._root))
+
+    def children(self, prefix: str) -> list[str]:
+        with self._translated():
+            return sorted(child.name for child in (self._root / prefix).glob("*") if child.is_dir())
 
     def delete_tree(self, prefix: str) -> None:
         shutil.rmtree(self._root / prefix, ignore_errors=True)

@@ -4,15 +4,17 @@ networks/<id>.json                  the record
 uploads/<id>-<token>/...            the model, its data and the samples
 names/<name>/<version>.json         a version; beside it, <version>.retired is its tombstone
 jobs/<token>/<step>.json            a job's state, the highest step being the latest
+deletes/<token>/<id>                a delete in progress
 """
 
 import hashlib
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from service.errors import NotFound, StoreUnavailable
+from service.errors import NotFound, StorageFull, StoreUnavailable
 from service.refs import ID_PATTERN
 from service.storage.objects import STAGING, Objects, fresh_token, token_age
 from service.storage.records import (
@@ -27,6 +29,7 @@ from service.storage.records import (
 )
 
 SWEEP_AGE_SECONDS = 24 * 3600
+DELETE_LEASE_SECONDS = 300
 _RECORD_KEY = re.compile(rf"networks/({ID_PATTERN})\.json")
 _VERSION_KEY = re.compile(r"names/([^/]+)/([0-9]+)\.(json|retired)")
 
@@ -60,6 +63,23 @@ class Store:
     def delete_record(self, network_id: str) -> None:
         self._objects.delete(f"networks/{network_id}.json")
 
+    @contextmanager
+    def announcing_delete(self, network_id: str) -> Iterator[None]:
+        token = fresh_token()
+        try:
+            with suppress(
+                StorageFull
+            ):  # Deleting is how space is made, and no version can be written either.
+                self._objects.create(f"deletes/{token}/{network_id}", b"")
+            yield
+        finally:
+            with suppress(StoreUnavailable):  # Then its lease runs out.
+                self._objects.delete_tree(f"deletes/{token}")
+
+    def is_being_deleted(self, network_id: str) -> bool:
+        tokens = (key.split("/")[1] for key in self._objects.keys("deletes") if key.endswith(network_id))
+        return any(token_age(token) < DELETE_LEASE_SECONDS for token in tokens)
+
     def put_upload(self, network_id: str, files: Manifest, folder: Path) -> str:
         """Copies the files under a prefix of their own, and returns its name for the record."""
         upload = f"{network_id}-{fresh_token()}"
@@ -67,7 +87,8 @@ class Store:
             for name, place, _ in files.files():
                 self._objects.put_file(f"uploads/{upload}/{name}", folder / place)
         except BaseException:
-            self.delete_upload(upload)
+            with suppress(StoreUnavailable):  # Then the sweep does it.
+                self.delete_upload(upload)
             raise
         return upload
 
@@ -124,7 +145,7 @@ class Store:
 
     def sweep(self, older_than: float = SWEEP_AGE_SECONDS) -> None:
         """Removes old jobs, and what interrupted writes and deletes left behind."""
-        for area in ("jobs", STAGING):
+        for area in ("jobs", "deletes", STAGING):
             for token in self._objects.children(area):
                 if token_age(token) > older_than:
                     self._objects.delete_tree(f"{area}/{token}")

@@ -38,7 +38,7 @@ class Access:
             for keys, role in ((settings.api_keys, Role.FULL), (settings.infer_keys, Role.INFER))
             for key in keys
         ]
-        self._checks_host = not self._keys and is_loopback(settings.host)
+        self._checks_host = not self._keys and (is_loopback(settings.host) or bool(settings.allowed_hosts))
         self._allowed_hosts = {_host_name(host) for host in settings.allowed_hosts} | {
             "localhost",
             "127.0.0.1",

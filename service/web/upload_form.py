@@ -168,7 +168,7 @@ async def read_upload(exchange: Exchange, folder: Path) -> Upload:
     if form.source is not None:
         if form.model or form.data:
             raise engine.InvalidOptions('"source" stands for a model with its data. Send one or the other.')
-        origin = (await service.networks.resolve(form.source)).record
+        origin = await service.networks.current(form.source)
         files = origin.files.model_copy(update={"samples": form.samples or origin.files.samples})
         upload = Upload(folder, files, form.options or engine.Options(**origin.options), form.name, origin)
     else:

@@ -1,3 +1,4 @@
+import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -6,6 +7,7 @@ import pytest
 
 from tests.service import models
 from tests.service.harness import Server
+from tests.service.seaweed import Seaweed
 
 # A build takes a process, so these are built once, and their data folder is copied.
 STOCK = {
@@ -71,3 +73,29 @@ def launch(data_dir):
     yield start
     for server in started:
         server.stop()
+
+
+@pytest.fixture(scope="session")
+def seaweed(tmp_path_factory):
+    """Shared by all tests: take a prefix of your own, and leave it running."""
+    if not shutil.which("weed"):
+        pytest.skip("SeaweedFS (weed) is not on PATH; .ci/install-tools puts it in build/tools/bin")
+    server = Seaweed(tmp_path_factory.mktemp("seaweed"))
+    try:
+        server.create_bucket()
+        yield server
+    finally:
+        server.stop()
+
+
+@pytest.fixture
+def aws(monkeypatch):
+    """Replaces the AWS_* variables of this process."""
+
+    def use(variables):
+        for name in [name for name in os.environ if name.startswith("AWS_")]:
+            monkeypatch.delenv(name)
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+
+    return use

@@ -19,13 +19,16 @@ from prometheus_client.parser import text_string_to_metric_families
 from service.client import Client
 
 ROOT = Path(__file__).parents[2]
+KEPT_STORE = ROOT / "tests/service/stores/0.1"
 
 
 class Server:
     def __init__(self, data_dir, *flags, env=None, wrapper=()):
         self.data_dir = data_dir
         self.log_path = data_dir.with_suffix(".log")
-        inherited = {name: value for name, value in os.environ.items() if not name.startswith("NARROWCAST_")}
+        inherited = {
+            name: value for name, value in os.environ.items() if not name.startswith(("NARROWCAST_", "AWS_"))
+        }
         inherited.pop("PYTHONDONTWRITEBYTECODE", None)  # Dozens of processes would each compile the source.
         command = [sys.executable, "-m", "service", "serve", "--port", "0", "--data-dir", data_dir, *flags]
         with self.log_path.open("ab") as log:

@@ -15,7 +15,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from tests.service import models
-from tests.service.harness import assert_error, output, wait_for
+from tests.service.harness import KEPT_STORE, assert_error, output, wait_for
 
 X = {"x": models.ROW}
 
@@ -71,6 +71,19 @@ def test_an_unreadable_or_newer_record_fails_that_network_alone(launch, stock, d
         server.client.delete(ref)
     assert_error(server.http.delete(f"/networks/{newer.stem}"), 503, "store_unavailable")
     assert (damaged.exists(), newer.exists()) == (False, True)
+
+
+def test_the_networks_that_release_0_1_stored_are_served(launch, tmp_path):
+    shutil.copytree(KEPT_STORE, tmp_path / "old/store")
+    server = launch(data_dir=tmp_path / "old")
+    for ref, seed, limit in (("Dense:1", 0, 1e-5), ("Dense", 0, 0.05), ("external", 2, 1e-5)):
+        assert models.relative_error(output(server.infer(ref, X)), models.dense_answer(seed=seed)) < limit
+    feed = models.lookup_feed([[1, 2, 3]], scale=1e5)
+    reply = server.infer("lookup", {name: value.tolist() for name, value in feed.items()})
+    assert models.relative_error(output(reply), models.lookup_answer(feed)) < 0.01
+    assert reply.json()["warnings"] == []  # The layers that the guard raised then are raised still.
+    assert server.client.network("Dense").options["reduce_fp32_to_bf16"]
+    assert_error(server.infer("Dense:2", X), 404, "not_found")
 
 
 def test_a_crashing_build_fails_that_request_only(server):

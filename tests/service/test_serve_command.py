@@ -33,6 +33,9 @@ def test_a_flag_beats_the_environment(monkeypatch):
     [
         (["--host=0.0.0.0"], "--allow-anonymous"),
         (["--cache-bytes=lots"], "NARROWCAST_CACHE_BYTES"),
+        (["--store=gs://bucket"], "s3://BUCKET/PREFIX"),
+        (["--store=s3://"], "s3://BUCKET/PREFIX"),
+        (["--store=s3:/bucket"], "s3://BUCKET/PREFIX"),
         (["--prot=1"], "--prot"),
     ],
 )

@@ -1,10 +1,11 @@
-"""The store and the registry without a server, on a folder and on a store that behaves like a bucket."""
+"""The store and the registry without a server, on a folder, in memory and on a real S3 server."""
 
 import asyncio
 import hashlib
 import json
+import random
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from itertools import count
 
 import pytest
@@ -15,13 +16,19 @@ from service.builds.jobs import Jobs, JobStep
 from service.errors import InUse, NotFound, StoreUnavailable
 from service.registry import Registry
 from service.schemas import Job
+from service.storage.bucket import BucketObjects
 from service.storage.objects import FolderObjects, Objects, fresh_token
 from service.storage.records import MODEL_PATH, Blob, Manifest, Record, network_id, now
 from service.storage.store import Store
+from tests.service.harness import KEPT_STORE
 
 
-@pytest.fixture(params=["folder", "bucket"])
-def objects(request, tmp_path):
+@pytest.fixture(params=["folder", "memory", pytest.param("s3", marks=pytest.mark.slow)])
+def objects(request, tmp_path, aws):
+    if request.param == "s3":
+        seaweed = request.getfixturevalue("seaweed")
+        aws(seaweed.env)
+        return BucketObjects(seaweed.new_url())
     return FolderObjects(tmp_path / "store") if request.param == "folder" else Objects(MemoryStore())
 
 
@@ -131,25 +138,95 @@ def test_two_servers_that_store_one_network_keep_one_copy(objects, add):
     assert objects.children("uploads") == [second.resolve(its_id).record.upload]
 
 
-@pytest.mark.parametrize("interrupted", ["delete_record", "create_version"])
-def test_a_delete_that_races_a_publish_leaves_no_dangling_version(objects, add, interrupted):
-    store = Store(objects)
-    slow, quick = Registry(store), opened(objects)
-    its_id, original = add(slow, b"model"), getattr(store, interrupted)
+def before(store, step, action):
+    """Lets another server act just before `store` takes a step."""
+    original = getattr(store, step)
 
-    def after_the_other_server(*arguments):
-        quick.publish("emb", its_id) if interrupted == "delete_record" else quick.delete(its_id)
+    def interrupted(*arguments):
+        action()
         return original(*arguments)
 
-    setattr(store, interrupted, after_the_other_server)
-    if interrupted == "delete_record":
-        with pytest.raises(InUse):
-            slow.delete(its_id)
-        assert opened(objects).resolve("emb").record.network_id == its_id
-    else:
-        with pytest.raises(NotFound):
-            slow.publish("emb", its_id)
-        assert opened(objects).names() == []
+    setattr(store, step, interrupted)
+    return Registry(store)
+
+
+def test_a_publish_that_loses_to_a_delete_leaves_no_dangling_version(objects, add):
+    quick = opened(objects)
+    its_id = add(quick, b"model")
+    slow = before(Store(objects), "create_version", lambda: quick.delete(its_id))
+    with pytest.raises(NotFound):
+        slow.publish("emb", its_id)
+    assert opened(objects).names() == []
+
+
+def test_a_delete_that_loses_to_a_publish_never_touches_the_record(objects, add):
+    quick, store = opened(objects), Store(objects)
+    its_id = add(quick, b"model")
+    store.delete_record = lambda _: pytest.fail("a crash here would lose a published network")
+    slow = before(store, "announcing_delete", lambda: quick.publish("emb", its_id))
+    with pytest.raises(InUse):
+        slow.delete(its_id)
+    assert (opened(objects).resolve("emb").record.network_id, objects.keys("deletes")) == (its_id, [])
+
+
+def test_no_publish_is_acknowledged_during_a_delete_until_its_lease_lapses(objects, add, monkeypatch):
+    monkeypatch.setattr("service.registry._DELETE_WAIT_SECONDS", 0)
+    its_id, other_id = (add(opened(objects), content) for content in (b"1", b"2"))
+    with ExitStack() as unfinished:
+        delete = Store(objects).announcing_delete(its_id)
+        publisher = before(Store(objects), "create_version", lambda: unfinished.enter_context(delete))
+        with pytest.raises(StoreUnavailable, match="has not finished"):
+            publisher.publish("emb", its_id)
+        assert opened(objects).publish("other", other_id).version == 1
+        monkeypatch.setattr("service.storage.store.DELETE_LEASE_SECONDS", 0)
+        assert opened(objects).publish("emb", its_id).version == 1
+
+
+def test_a_slow_write_does_not_hold_up_the_poll(objects, add):
+    other = opened(objects)
+    its_id = add(other, b"model")
+    other.publish("news", its_id)
+    with ThreadPoolExecutor(1) as poller:
+        writer = before(Store(objects), "create_version", lambda: poller.submit(writer.refresh).result(10))
+        writer.publish("emb", its_id)
+    assert writer.names() == ["emb", "news"]
+
+
+def test_a_record_that_one_listing_misses_is_not_taken_for_deleted(objects, add):
+    store = Store(objects)
+    registry = Registry(store)
+    its_id = add(registry, b"model")
+    store.network_ids = set
+    registry.refresh()
+    assert registry.network_ids() == {its_id}
+
+
+def test_a_create_never_overwrites(objects):
+    with ThreadPoolExecutor(8) as pool:
+        won = list(pool.map(lambda index: objects.create("a/key", b"%d" % index), range(8)))
+    assert (won.count(True), objects.read("a/key")) == (1, b"%d" % won.index(True))
+
+
+def test_a_large_file_comes_back_as_it_was(objects, add, tmp_path):
+    content, registry = random.Random(0).randbytes(17 << 20), opened(objects)
+    Store(objects).fetch_upload(registry.resolve(add(registry, content)).record, tmp_path / "fetched")
+    assert (tmp_path / "fetched" / MODEL_PATH).read_bytes() == content
+
+
+def test_the_store_that_release_0_1_wrote_opens(objects, tmp_path):
+    for path in KEPT_STORE.glob("*/**/*"):
+        if path.is_file():
+            objects.create(path.relative_to(KEPT_STORE).as_posix(), path.read_bytes())
+    registry = opened(objects)
+    assert ({name: registry.versions(name) for name in registry.names()}, registry.unreadable()) == (
+        {"Dense": [1, 3], "external": [1], "lookup": [1]},
+        {},
+    )
+    assert len(registry.records()) == 5
+    for record in registry.records():
+        Store(objects).fetch_upload(record, tmp_path / record.network_id)
+        assert network_id(record.files, Options(**record.options).changed()) == record.network_id
+    assert registry.publish("gone", record.network_id).version == 2
 
 
 def test_a_crash_while_retiring_a_name_never_rolls_it_back(objects, add):
@@ -216,3 +293,25 @@ def test_a_job_with_no_result_by_its_deadline_reads_as_failed(objects):
     Store(objects).append_job_step(job.job_id, 0, JobStep(job=job).model_dump_json().encode())
     read = asyncio.run(Jobs(Store(objects)).get(job.job_id))
     assert (read.status, read.code, read.stage) == ("failed", "build_failed", "lower")
+
+
+def test_a_result_that_met_an_outage_is_stored_after_it(objects, monkeypatch):
+    monkeypatch.setattr("service.builds.jobs._RETRY_SECONDS", 0.01)
+    store, refusals = Store(objects), count()
+
+    def refuse_twice(*step):
+        if next(refusals) < 2:
+            raise StoreUnavailable("down")
+        Store(objects).append_job_step(*step)
+
+    async def fail(progress):
+        store.append_job_step = refuse_twice
+        raise NotFound("the result")
+
+    async def run():
+        jobs = Jobs(store)
+        job = await jobs.start(fail)
+        await jobs.close(grace_seconds=60)
+        return await Jobs(Store(objects)).get(job.job_id)
+
+    assert asyncio.run(run()).error == "the result"
