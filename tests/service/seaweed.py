@@ -45,9 +45,7 @@ class Seaweed:
         self.ports = dict(zip(names, free_ports(len(names)), strict=True))
         self.endpoint = f"http://127.0.0.1:{self.ports['s3.port']}"
         self.env = KEYS | {"AWS_ENDPOINT_URL": self.endpoint}
-        self._own_env = (
-            shipped | KEYS | {"PATH": os.environ["PATH"], "HOME": str(folder), "TMPDIR": str(folder)}
-        )
+        self._own_env = KEYS | {"PATH": os.environ["PATH"], "HOME": str(folder), "TMPDIR": str(folder)}
         self.start()
 
     def create_bucket(self):
