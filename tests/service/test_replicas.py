@@ -233,6 +233,7 @@ def test_a_store_that_hangs_holds_up_no_inference(a, seaweed):
             seaweed.process.send_signal(signal.SIGCONT)
     eventually(lambda: a.infer("unknown", X).status_code == 404 and a.metric("store_up"))
     assert_serves(a, "steady", seed)
+    assert a.optimize(models.dense(next(seeds)), name="steady").json()["version"] == 2
 
 
 def test_a_rolling_restart_behind_the_proxy_fails_no_request(fleet, a, tmp_path):
@@ -303,4 +304,3 @@ def test_loaded_networks_serve_through_an_outage_and_nothing_is_lost(fleet, a, b
     assert_serves(newcomer, "kept", seed)
     eventually(lambda: b.metric("store_up"))
     assert_serves(b, "cold", cold_seed)
-    assert b.optimize(source="cold", name="kept").json()["version"] == 2

@@ -33,6 +33,12 @@ def objects(request, tmp_path, aws):
 
 
 @pytest.fixture
+def racers(objects):
+    """SeaweedFS makes each loser wait a second or more."""
+    return 3 if isinstance(objects, BucketObjects) else 8
+
+
+@pytest.fixture
 def add(objects, tmp_path):
     def add_network(registry, content):
         (tmp_path / MODEL_PATH).parent.mkdir(exist_ok=True)
@@ -122,12 +128,12 @@ def test_a_store_in_format_1_opens_whatever_fields_were_added(objects, tmp_path)
     assert (tmp_path / "fetched/source/w/a.bin").read_bytes() == b"1"
 
 
-def test_racing_servers_take_distinct_gapless_versions(objects, add):
-    registries = [opened(objects) for _ in range(8)]
+def test_racing_servers_take_distinct_gapless_versions(objects, add, racers):
+    registries = [opened(objects) for _ in range(racers)]
     ids = [add(registry, bytes([index])) for index, registry in enumerate(registries)]
-    with ThreadPoolExecutor(8) as pool:
+    with ThreadPoolExecutor(racers) as pool:
         targets = list(pool.map(lambda registry, its_id: registry.publish("emb", its_id), registries, ids))
-    assert sorted(target.version for target in targets) == list(range(1, 9))
+    assert sorted(target.version for target in targets) == list(range(1, racers + 1))
     assert [opened(objects).resolve(f"emb:{target.version}").record.network_id for target in targets] == ids
 
 
@@ -201,9 +207,9 @@ def test_a_record_that_one_listing_misses_is_not_taken_for_deleted(objects, add)
     assert registry.network_ids() == {its_id}
 
 
-def test_a_create_never_overwrites(objects):
-    with ThreadPoolExecutor(8) as pool:
-        won = list(pool.map(lambda index: objects.create("a/key", b"%d" % index), range(8)))
+def test_a_create_never_overwrites(objects, racers):
+    with ThreadPoolExecutor(racers) as pool:
+        won = list(pool.map(lambda index: objects.create("a/key", b"%d" % index), range(racers)))
     assert (won.count(True), objects.read("a/key")) == (1, b"%d" % won.index(True))
 
 
