@@ -1,32 +1,57 @@
-"""Latency at batch 1 beside ONNX Runtime in float32, and optionally OpenVINO.
+"""Latency at batch 1, as a speed-up over the fastest peer in float32, beside this machine's limit.
 
 Networks are saved and loaded again first, so that they run memory-mapped, as the service runs them.
 """
 
 import argparse
 import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import peers
 import zoo
+from limits import WorkCounter, limit_ms
 from timing import Runner, interleaved_ms
 
 import engine
 
+# Each with the size of one weight. Hybrid has no search: speed is measured with every FullyConnected in int8.
 PRECISIONS = {
-    "fp32": engine.Options(),
-    "fp16": engine.Options(reduce_fp32_to_fp16=True),
-    "bf16": engine.Options(reduce_fp32_to_bf16=True),
-    # No search: speed is measured with every FullyConnected in int8.
-    "hybrid": engine.Options(hybrid_int8=True, guard=False),
+    "fp32": (engine.Options(), 4),
+    "fp16": (engine.Options(reduce_fp32_to_fp16=True), 2),
+    "bf16": (engine.Options(reduce_fp32_to_bf16=True), 2),
+    "hybrid": (engine.Options(hybrid_int8=True, guard=False), 1),
 }
 PEERS = {
-    "onnxruntime": peers.onnx_runtime,
-    "openvino": peers.openvino,
-    "onnxruntime-int8": peers.onnx_runtime_int8,
+    "ONNX-Runtime": peers.onnx_runtime,
+    "OpenVINO": peers.openvino,
+    "ONNX-Runtime-int8": peers.onnx_runtime_int8,
 }
-VARYING = "varying"
+VARYING = "4-35"
+
+
+@dataclass(frozen=True)
+class Row:
+    model: str
+    tokens: str
+    ms: dict[str, float]
+    limits: dict[str, float]
+
+    def speed_up(self, runner: str) -> float:
+        return (
+            min(ms for name, ms in self.ms.items() if name in PEERS and "int8" not in name) / self.ms[runner]
+        )
+
+    def cell(self, runner: str) -> str:
+        if runner not in self.ms:
+            return ""
+        if runner in PEERS:
+            return f"{self.ms[runner]:.1f}"
+        limit = self.limits.get(runner)
+        share = f", {limit / self.ms[runner]:.0%} of {limit:.1f}" if limit else ""
+        return f"**{self.speed_up(runner):.2f}x** ({self.ms[runner]:.1f}{share})"
 
 
 def narrowcast(model: Path, options: engine.Options, threads: int) -> Runner:
@@ -35,45 +60,76 @@ def narrowcast(model: Path, options: engine.Options, threads: int) -> Runner:
         return engine.load(folder, threads=threads).run
 
 
+def measure(name: str, arguments: argparse.Namespace) -> Iterator[Row]:
+    model, threads, is_text = zoo.path_of(name), arguments.threads, name in zoo.TEXT_MODELS
+    precisions = [key for key in arguments.precisions if is_text or key != "hybrid"]
+    runners = {peer: PEERS[peer](model, threads) for peer in arguments.peers if is_text or "int8" not in peer}
+    runners |= {key: narrowcast(model, PRECISIONS[key][0], threads) for key in precisions}
+    counter = WorkCounter(model)
+    for tokens in arguments.tokens if is_text else [""]:
+        lengths = (
+            np.random.default_rng(0).permutation(range(4, 36)) if tokens == VARYING else [int(tokens or 0)]
+        )
+        feeds = [zoo.request(name, length) for length in lengths]
+        ms = interleaved_ms(runners, feeds, 3 if tokens == VARYING else arguments.rounds)
+        sizes = {PRECISIONS[key][1] for key in precisions if tokens != VARYING}
+        by_size = {size: limit_ms(counter.count(feeds[0]), size, threads) for size in sizes}
+        yield Row(name, tokens, ms, {key: by_size[PRECISIONS[key][1]] for key in precisions if by_size})
+
+
+def draw(rows: list[Row], precisions: list[str], path: Path) -> None:
+    from matplotlib import pyplot, rcParams
+
+    rcParams["svg.fonttype"] = "none"
+    rows = [row for row in rows if row.tokens != VARYING]
+    figure, axes = pyplot.subplots(figsize=(9, 3.2), layout="constrained")
+    width = 0.8 / len(precisions)
+    for index, (key, colour) in enumerate(
+        zip(precisions, ("#2e9e6b", "#3f7fd9", "#8a5cd0", "#d98b2b"), strict=False)
+    ):
+        places = [place for place, row in enumerate(rows) if key in row.ms]
+        heights = [rows[place].speed_up(key) for place in places]
+        bars = axes.bar(
+            [place - 0.4 + (index + 0.5) * width for place in places], heights, width, label=key, color=colour
+        )
+        axes.bar_label(bars, fmt="%.1f", fontsize=7)
+    axes.axhline(1, color="#444", linewidth=0.8)
+    axes.set_xticks(
+        range(len(rows)),
+        [f"{row.model}\n{row.tokens and f'{row.tokens} tokens'}" for row in rows],
+        fontsize=8,
+    )
+    axes.set_ylabel("speed-up over the fastest float32 peer", fontsize=8)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    figure.savefig(path, metadata={"Date": None})
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=["minilm", *zoo.EXPORTS], help="default: %(default)s")
     parser.add_argument(
-        "models", nargs="*", default=["minilm", "distilbert"], help=f"minilm, {', '.join(zoo.EXPORTS)}"
+        "--tokens",
+        nargs="+",
+        default=["8", "32", "128", VARYING],
+        help=f"{VARYING} is each length once, shuffled",
     )
-    parser.add_argument(
-        "--tokens", nargs="+", default=["8", "32", "128", VARYING], help=f"{VARYING}: 4 to 35, shuffled"
-    )
-    parser.add_argument("--precisions", nargs="+", default=["fp16", "bf16"], choices=PRECISIONS)
-    parser.add_argument("--peers", nargs="+", default=["onnxruntime"], choices=PEERS)
+    parser.add_argument("--precisions", nargs="+", default=["fp16", "bf16", "hybrid"], choices=PRECISIONS)
+    parser.add_argument("--peers", nargs="+", default=list(PEERS), choices=PEERS)
     parser.add_argument("--threads", type=int, default=engine.default_threads())
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--chart", type=Path, help="an SVG file to draw")
     arguments = parser.parse_args()
 
-    columns = [*arguments.peers, *arguments.precisions]
-    print(f"Milliseconds on {arguments.threads} threads, and the speed-up over the fastest float32 peer.\n")
-    print("| model | tokens |", " | ".join(columns), "|\n|" + "---|" * (2 + len(columns)))
+    columns, rows = [*arguments.peers, *arguments.precisions], []
+    print(f"On {arguments.threads} threads. Peers: ms. Ours: speed-up (ms, share of the limit in ms).\n")
+    print("| Model | Tokens |", " | ".join(columns), "|\n|" + "---|" * (2 + len(columns)))
     for name in arguments.models:
-        model = zoo.path_of(name)
-        runners = {peer: PEERS[peer](model, arguments.threads) for peer in arguments.peers}
-        runners |= {
-            key: narrowcast(model, PRECISIONS[key], arguments.threads) for key in arguments.precisions
-        }
-        for tokens in arguments.tokens if name in zoo.TEXT_MODELS else ["1"]:
-            lengths = (
-                np.random.default_rng(0).permutation(range(4, 36)) if tokens == VARYING else [int(tokens)]
-            )
-            times = interleaved_ms(
-                runners, [zoo.request(name, length) for length in lengths], arguments.rounds
-            )
-            best = min(times[peer] for peer in arguments.peers if not peer.endswith("int8"))
-            cells = [f"{times[peer]:.2f}" for peer in arguments.peers]
-            cells += [f"{times[key]:.2f} ({best / times[key]:.2f}x)" for key in arguments.precisions]
-            print(
-                f"| {name} | {tokens if name in zoo.TEXT_MODELS else ''} |",
-                " | ".join(cells),
-                "|",
-                flush=True,
-            )
+        for row in measure(name, arguments):
+            rows.append(row)
+            print(f"| {row.model} | {row.tokens} |", " | ".join(map(row.cell, columns)), "|", flush=True)
+    if arguments.chart:
+        draw(rows, arguments.precisions, arguments.chart)
 
 
 if __name__ == "__main__":

@@ -25,6 +25,12 @@ EXPORTS = {
     "vit": ("google/vit-base-patch16-224", "AutoModelForImageClassification"),
 }
 TEXT_MODELS = ("minilm", "distilbert", "distilgpt2")
+SENTENCES = [
+    "A quiet film that earns every one of its long silences.",
+    "Dull.",
+    "The plot makes no sense, the jokes fall flat, and the running time feels like a punishment for being there.",
+    "I would happily watch it again tomorrow.",
+]
 
 
 def path_of(name: str) -> Path:
@@ -43,6 +49,20 @@ def request(name: str, tokens: int = 16, batch: int = 1, seed: int = 0) -> dict[
     ids = random.integers(1000, 20000, (batch, tokens))
     feed = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
     return feed | ({"token_type_ids": np.zeros_like(ids)} if name == "minilm" else {})
+
+
+def sentences(name: str) -> dict[str, Any]:
+    """A padded batch of real text."""
+    from huggingface_hub import hf_hub_download
+    from tokenizers import Padding, Tokenizer
+
+    tokenizer = Tokenizer.from_file(hf_hub_download(MINILM, "tokenizer.json"))  # DistilBERT's is the same.
+    encoded = tokenizer.compile().encode_batch(SENTENCES, padding=Padding())
+    feed = {
+        "input_ids": np.array([row.ids for row in encoded]),
+        "attention_mask": np.array([row.attention_mask for row in encoded]),
+    }
+    return feed | ({"token_type_ids": np.zeros_like(feed["input_ids"])} if name == "minilm" else {})
 
 
 def _export(name: str, path: Path) -> None:

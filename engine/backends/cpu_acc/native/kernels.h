@@ -79,6 +79,9 @@ struct Kernels {
     bool (*round)(DType through, const float* in, float* out, int64_t count);
     void (*unary)(Activation function, const float* in, float* out, int64_t count);
     void (*binary)(Binary function, const float* left, const float* right, float* out, int64_t count);
+    // The largest, or else the mean over `divisor`, of the runs that start at each of the offsets.
+    void (*pool)(bool largest, DType dtype, const void* in, const int64_t* offsets, int64_t runs,
+                 float divisor, void* out, int64_t count);
     float (*sum)(const float* in, int64_t count);
     void (*layer_norm)(const float* in, const float* scale, const float* bias, float epsilon, float* out,
                        int64_t count);

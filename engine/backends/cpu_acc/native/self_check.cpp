@@ -36,6 +36,9 @@ void exercise_rows(const Kernels& kernels, Floats& results) {
         kernels.unary({static_cast<Unary>(kind), 0.25f, 0.75f}, in.data(), out.data(), kCount), keep();
     for (int kind = 0; kind <= static_cast<int>(Binary::Max); ++kind)
         kernels.binary(static_cast<Binary>(kind), awkward.data(), in.data(), out.data(), kCount), keep();
+    const int64_t offsets[] = {0, 2};
+    for (const bool largest : {false, true})
+        kernels.pool(largest, DType::Float32, in.data(), offsets, 2, 2, out.data(), kCount), keep();
     kernels.layer_norm(in.data(), &in[1], &in[2], 1e-5f, out.data(), kCount), keep();
     results.push_back(kernels.softmax(in.data(), out.data(), kCount)), keep();
     for (const bool asymmetric : {false, true}) {

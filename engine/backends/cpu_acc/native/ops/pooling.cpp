@@ -1,5 +1,3 @@
-#include <cmath>
-
 #include "ops/operators.h"
 #include "ops/strided.h"
 #include "ops/values.h"
@@ -8,48 +6,40 @@
 namespace narrowcast {
 namespace {
 
-// How many taps of a window count towards its average.
-int64_t counted_taps(const WindowAxis& axis, int64_t position, bool with_padding) {
-    int64_t count = 0;
-    for (int64_t tap = 0; tap < axis.kernel; ++tap) {
-        const int64_t place = axis.source(position, tap);
-        count += with_padding ? place < axis.in + axis.after : axis.inside(place);
-    }
-    return count;
+// How many taps of a window fall on the input or its padding, and not beyond.
+int64_t padded_taps(const WindowAxis& axis, int64_t position) {
+    return std::min(axis.kernel, divide_up(axis.in + axis.after - axis.source(position, 0), axis.dilation));
 }
 
-// Binary::Max takes each window's largest value, and Binary::Add its average.
-template <Binary kCombine>
+template <bool kLargest>
 void pool(Call& call) {
     const Window window(call, call.input(0).shape);
     const Tensor input = with_layout(call, call.input(0), true);
     const WindowAxis &y = window.y, &x = window.x;
-    const int64_t channels = window.channels;
+    const int64_t channels = window.channels, taps = y.kernel * x.kernel;
     const bool with_padding = call.integer("count_include_pad");
-    const Tensor result = call.allocate(call.dtype(), window.output_shape(channels), true);
-    const Tensor totals = call.scratch_per_thread(channels), buffers = call.scratch_per_thread(channels);
+    const Tensor result = call.allocate(input.dtype, window.output_shape(channels), true);
+    const Tensor scratch = call.scratch_per_thread(2 * taps);
 
     call.parallel_ranges(
-        window.pixels(), channels * y.kernel * x.kernel, [&](int64_t first, int64_t end, int thread) {
-            for (int64_t pixel = first; pixel < end; ++pixel) {
-                const int64_t image = pixel / (y.out * x.out), row = pixel / x.out % y.out,
-                              column = pixel % x.out;
-                float* total = destination(result, pixel * channels, row_of(totals, thread));
-                std::fill_n(total, channels, kCombine == Binary::Max ? -INFINITY : 0.0f);
-                for (int64_t i = 0; i < y.kernel; ++i)
-                    for (int64_t j = 0; j < x.kernel && y.inside(y.source(row, i)); ++j) {
-                        if (!x.inside(x.source(column, j))) continue;
-                        const int64_t source =
-                            ((image * y.in + y.source(row, i)) * x.in + x.source(column, j)) * channels;
-                        const float* values = read(call, input, source, 1, channels, row_of(buffers, thread));
-                        call.kernels.binary(kCombine, total, values, total, channels);
-                    }
-                if (kCombine == Binary::Add) {
-                    const auto taps =
-                        float(counted_taps(y, row, with_padding) * counted_taps(x, column, with_padding));
-                    for (int64_t channel = 0; channel < channels; ++channel) total[channel] /= taps;
+        window.batch * y.out, x.out * (channels + 16) * taps / 4,
+        [&](int64_t first, int64_t end, int thread) {
+            auto* offsets = reinterpret_cast<int64_t*>(row_of(scratch, thread));
+            for (int64_t line = first; line < end; ++line) {
+                const int64_t image = line / y.out, row = line % y.out;
+                for (int64_t column = 0; column < x.out; ++column) {
+                    int64_t runs = 0;
+                    for (int64_t i = 0; i < y.kernel; ++i)
+                        for (int64_t j = 0; j < x.kernel && y.inside(y.source(row, i)); ++j)
+                            if (x.inside(x.source(column, j)))
+                                offsets[runs++] =
+                                    ((image * y.in + y.source(row, i)) * x.in + x.source(column, j)) *
+                                    channels;
+                    const int64_t divisor =
+                        with_padding ? padded_taps(y, row) * padded_taps(x, column) : runs;
+                    call.kernels.pool(kLargest, input.dtype, input.data, offsets, runs, float(divisor),
+                                      result.at((line * x.out + column) * channels), channels);
                 }
-                write(call, total, result, pixel * channels, channels);
             }
         });
     call.set_output(result);
@@ -89,9 +79,9 @@ void global_average_pool(Call& call) {
 
 OperatorTable pooling_operators() {
     return {
-        {"average_pool", {pool<Binary::Add>, true}},
+        {"average_pool", {pool<false>, true}},
         {"global_average_pool", {global_average_pool, true}},
-        {"max_pool", {pool<Binary::Max>, true}},
+        {"max_pool", {pool<true>, true}},
     };
 }
 

@@ -11,6 +11,7 @@ const Kernels KERNEL_TABLE = {
     .round = round_through,
     .unary = unary,
     .binary = binary,
+    .pool = pool,
     .sum = sum,
     .layer_norm = layer_norm,
     .softmax = softmax,

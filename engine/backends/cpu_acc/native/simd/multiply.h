@@ -4,7 +4,7 @@
 // so a row's answer does not depend on its batch mates or on the thread count.
 #pragma once
 
-#include "simd/rows.h"
+#include "simd/finish.h"
 
 namespace narrowcast {
 namespace {
@@ -155,62 +155,6 @@ ALWAYS_INLINE void accumulate_rows(int64_t rows, const Product& product, int64_t
         accumulate<Line, kRows>(product, first_row, panel, ahead, tile);
     else if constexpr (kRows > 1)
         accumulate_rows<Line, kRows - 1>(rows, product, first_row, panel, ahead, tile);
-}
-
-// Turns a tile of sums into outputs.
-template <class Format, bool kWholePanel>
-bool finish(const Product& product, int64_t first_row, int64_t rows, int64_t first_column, float* tile) {
-    using Stored = typename Format::Stored;
-    const int64_t columns = kWholePanel ? kPanelWidth : product.columns - first_column;
-    const int64_t stride = product.out_stride, origin = first_row * stride + first_column;
-    const auto each_vector = [&](auto update) __attribute__((always_inline)) {
-        for (int64_t r = 0; r < rows; ++r)
-            for_vectors(
-                columns, VECTOR_BODY(c, lanes) {
-                    float* place = tile + r * kPanelWidth + c;
-                    store(update(load(place), r, c, lanes), place);
-                });
-    };
-#define UPDATE                                                                                         \
-    [&](Vec x, [[maybe_unused]] int64_t r, [[maybe_unused]] int64_t c, [[maybe_unused]] int64_t lanes) \
-        __attribute__((always_inline))
-
-    Ints overflowed{};
-    const auto checked = [&](Vec x, int64_t lanes) __attribute__((always_inline)) {
-        overflowed |= Format::overflows(first_lanes(x, lanes, 0));
-        return x;
-    };
-
-    if (const float* scales = product.row_scales) each_vector(UPDATE { return x * scales[first_row + r]; });
-    if (const float* scales = product.column_scales)
-        each_vector(UPDATE { return x * load(scales + first_column + c); });
-    if (const float* bias = product.bias) each_vector(UPDATE { return x + load(bias + first_column + c); });
-    if (const auto* residual = static_cast<const Stored*>(product.residual))
-        each_vector(UPDATE {
-            const auto other = load<typename Format::Packed>(residual + origin + r * stride + c, lanes);
-            return Format::round(checked(x, lanes)) + Format::widen(other);
-        });
-    if (product.activation.kind != Unary::Identity) {
-        if constexpr (sizeof(Stored) < sizeof(float))
-            each_vector(UPDATE { return Format::round(checked(x, lanes)); });
-        unary(product.activation, tile, tile, rows * kPanelWidth);
-    }
-#undef UPDATE
-
-    Stored* out = static_cast<Stored*>(product.out) + origin;
-    for (int64_t r = 0; r < rows; ++r)
-        for_vectors(
-            columns, VECTOR_BODY(c, lanes) {
-                store(Format::narrow(checked(load(tile + r * kPanelWidth + c), lanes)), out + r * stride + c,
-                      lanes);
-            });
-    return any_lane(overflowed);
-}
-
-ALWAYS_INLINE auto finisher(const Product& product, int64_t first_column) {
-    return with_format(product.dtype, [&]<class Format>(Format) {
-        return first_column + kPanelWidth <= product.columns ? finish<Format, true> : finish<Format, false>;
-    });
 }
 
 template <class Line>

@@ -69,6 +69,27 @@ void binary(Binary function, const float* left, const float* right, float* out, 
 #undef FUNCTION
 }
 
+void pool(bool largest, DType dtype, const void* in, const int64_t* offsets, int64_t runs, float divisor,
+          void* out, int64_t count) {
+    with_format(dtype, [&]<class Format>(Format) {
+        using Stored = typename Format::Stored;
+        for_vectors(
+            count, VECTOR_BODY(i, lanes) {
+                Vec peak = splat(-kInfinity), total{};
+                Ints not_a_number{};
+                for (int64_t run = 0; run < runs; ++run) {
+                    const Vec x = Format::widen(load<typename Format::Packed>(
+                        static_cast<const Stored*>(in) + offsets[run] + i, lanes));
+                    peak = at_least(peak, x);
+                    not_a_number |= x != x;
+                    total += x;
+                }
+                store(Format::narrow(largest ? Vec(Ints(peak) | not_a_number) : total / divisor),
+                      static_cast<Stored*>(out) + i, lanes);
+            });
+    });
+}
+
 // Sums term(offset, lanes) in four chains, which hides the adder's latency.
 template <class Term>
 ALWAYS_INLINE float sum_terms(int64_t count, Term term) {
