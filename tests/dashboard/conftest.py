@@ -25,7 +25,7 @@ def dense(server):
 
 
 # Playwright runs an event loop in this thread, so it must be gone before other packages' tests begin.
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")  # Playwright holds an event loop, which would break later tests.
 def browser():
     chromium = shutil.which("chromium") or shutil.which("chromium-browser")
     if chromium is None:

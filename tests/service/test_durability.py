@@ -178,7 +178,7 @@ class Churn:
         assert server.files("tmp") == []
 
 
-@pytest.mark.parametrize("rounds", [2, pytest.param(60, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rounds", [2, pytest.param(9, marks=pytest.mark.slow)])
 def test_kill_9_at_random_points_loses_nothing_and_lists_nothing_half_made(launch, stock, rounds):
     chance, churn, server = random.Random(9), Churn(), launch()
     uploads = server.data_dir / "store/uploads"

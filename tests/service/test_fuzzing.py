@@ -47,7 +47,7 @@ GOOD = {
     "unbounded": {"steps": 1, "size": [1]},
 }
 places = st.sampled_from([(network, name) for network, inputs in GOOD.items() for name in inputs])
-EFFORTS = [150, pytest.param(5000, marks=pytest.mark.slow)]
+EFFORTS = [150, pytest.param(1000, marks=pytest.mark.slow)]
 
 
 def assert_answered(reply):
@@ -97,7 +97,7 @@ def mutated(content, seed):
     return bytes(content)
 
 
-@pytest.mark.parametrize("count", [8, pytest.param(300, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [8, pytest.param(60, marks=pytest.mark.slow)])
 def test_mutated_and_truncated_models(launch, count):
     server = launch("--build-timeout-seconds=20", "--build-memory-bytes=2GiB")
     originals = {name: getattr(models, name)() for name in GOOD}

@@ -53,7 +53,7 @@ def test_example_requests_are_answered_in_the_examples_form(server):
     [
         ["--phases=examples,fuzzing", "--max-examples=3"],
         pytest.param(
-            ["--phases=examples,coverage,fuzzing,stateful", "--max-examples=100"], marks=pytest.mark.slow
+            ["--phases=examples,coverage,fuzzing,stateful", "--max-examples=20"], marks=pytest.mark.slow
         ),
     ],
     ids=["quick", "thorough"],

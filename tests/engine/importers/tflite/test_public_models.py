@@ -54,18 +54,12 @@ def test_cnn_meets_its_budget_on_inputs_it_has_not_seen(read, name, options):
         assert relative_error(actual, expected) < options.effective_max_error
 
 
-@pytest.mark.slow
 @in_16_bits
-def test_basic_pitch_meets_its_budget_over_its_samples(read, options):
-    """It normalises by its quietest spectral bin, so the error varies tenfold from one input to the next."""
-    data = read("basic_pitch")
-    samples = list(feeds(optimize(data), 5))
-    network, litert = optimize(data, options, samples), LiteRT(data, DEFAULT)
+def test_basic_pitch_meets_its_budget_on_inputs_it_has_not_seen(read, options):
+    network = optimize(read("basic_pitch"), options)
     assert any(layer.weight_dtype == options.target for layer in network.layers)
-    actual, expected = ([runner.run(feed) for feed in samples] for runner in (network, litert))
-    for name in expected[0]:
-        pooled = (np.stack([outputs[name] for outputs in runs]) for runs in (actual, expected))
-        assert relative_error(*pooled) < options.effective_max_error
+    for actual, expected in paired_outputs(read("basic_pitch"), network, DEFAULT, count=10):
+        assert relative_error(actual, expected) < options.effective_max_error
 
 
 @pytest.mark.parametrize(
