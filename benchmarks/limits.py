@@ -23,6 +23,8 @@ from engine.passes.simplify import simplify
 from engine.pipeline import Compiler
 from engine.placement.assign import Policy
 
+_PEAK_RATES: list[float] = []
+
 
 @dataclass(frozen=True)
 class Work:
@@ -61,7 +63,8 @@ class WorkCounter:
 def limit_ms(work: Work, weight_size: int, threads: int) -> float:
     """Measured now. Integer products run two to a lane, so int8 weights double the peak rate."""
     kernels = _kernels()
-    rate = _best_rate(lambda _: kernels.multiply_adds(ctypes.c_long(5_000_000)), threads)
+    _PEAK_RATES.append(_best_rate(lambda _: kernels.multiply_adds(ctypes.c_long(5_000_000)), threads))
+    rate = max(_PEAK_RATES)  # A busy host can only lower a measurement of the peak.
     # A buffer the size of the weights, so that the caches help it as much as they can help them.
     parts = np.array_split(np.ones(work.weights * weight_size // 8, np.int64), threads)
     bandwidth = _best_rate(

@@ -44,7 +44,10 @@ class ShapeValues:
             for axis, size in enumerate(target)
         ]
         if -1 in sizes:
-            sizes[sizes.index(-1)] = _quotient(own, [size for size in sizes if size != -1]) if own else None
+            ranked = self._types[layer.inputs[0]].shape is not None
+            sizes[sizes.index(-1)] = (
+                _quotient(own, [size for size in sizes if size != -1]) if ranked else None
+            )
         return tuple(None if isinstance(size, int) and size < 0 else size for size in sizes)
 
     def _evaluate(self, layer: Layer) -> Array | None:

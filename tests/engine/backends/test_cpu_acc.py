@@ -181,6 +181,17 @@ def test_concurrent_calls_give_the_single_threaded_answers():
             np.testing.assert_array_equal(only(outputs), only(alone.run(feed)))
 
 
+def test_large_outputs_are_the_callers_own_even_when_they_are_views_of_one_tensor():
+    model, x = Model(), normal(1100, 1000)
+    negated = model.Neg(model.input("x", [None, 1000]))
+    network = optimize(model.build(negated, model.Reshape(negated, [-1])), literal(**ON_ACC), [x[:1]])
+    whole, flat = network.run({"x": x}).values()
+    network.run({"x": x + 1})
+    np.testing.assert_array_equal(whole, -x)
+    whole[:] = 0
+    np.testing.assert_array_equal(flat, -x.ravel())
+
+
 def test_an_empty_batch_runs():
     feed = {name: np.zeros((0, 5), np.int64) for name in ("input_ids", "attention_mask")}
     assert only(optimize(encoder(), Options(**FP16)).run(feed)).shape == (0, 5, 32)

@@ -153,6 +153,15 @@ def test_inputs_that_share_a_dimension_name_are_not_assumed_equal():
     assert simplified(model, model.Reshape(first, model.Shape(second))) == ["Shape", "Reshape"]
 
 
+def test_a_mask_whose_sizes_pass_through_scalars_keeps_its_rank():
+    model = Model()
+    query, key, value = (model.given(normal(2, 6, 6, seed=seed)) for seed in range(3))
+    length = model.Reshape(model.Add(model.Gather(model.Shape(query), 1), 0), [-1])
+    mask = model.Expand(model.given(normal(1)), model.Concat(length, length, axis=0))
+    shares = model.Softmax(model.Add(model.MatMul(query, key), mask))
+    assert "Attention" in simplified(model, model.MatMul(shares, value))
+
+
 def test_a_vast_constant_is_not_folded():
     model = Model()
     model.feed[model.input("x", [1])] = normal(1)

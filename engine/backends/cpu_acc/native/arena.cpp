@@ -5,6 +5,7 @@
 #include <bit>
 #include <cstdlib>
 #include <mutex>
+#include <utility>
 
 #include "tensor.h"
 
@@ -74,10 +75,17 @@ std::shared_ptr<void> Arena::allocate(int64_t bytes) {
         block.memory = allocate_aligned(block.bytes);
     }
     in_use_ += bytes;
-    return {block.memory, [this, block, bytes](void*) {
-                in_use_ -= bytes;
-                idle_.push_back(block);
-            }};
+    return {block.memory, Recycler{this, block, bytes}};
+}
+
+void Arena::Recycler::operator()(void*) const {
+    arena->in_use_ -= asked;
+    if (block.memory) arena->idle_.push_back(block);
+}
+
+void* Arena::adopt(const std::shared_ptr<void>& block) {
+    Recycler* recycler = std::get_deleter<Recycler>(block);
+    return recycler ? std::exchange(recycler->block.memory, nullptr) : nullptr;
 }
 
 void Arena::shrink_to(int64_t idle_bytes) {

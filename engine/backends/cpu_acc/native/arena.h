@@ -21,10 +21,22 @@ class Arena {
     // 64-byte aligned. Must be released, on the run's own thread, before the lease ends.
     std::shared_ptr<void> allocate(int64_t bytes);
 
+    // Takes a block out of its arena, so that it can outlive the run without a copy. It is then the
+    // caller's to free(). Null if the block is already taken, or is not an arena's.
+    static void* adopt(const std::shared_ptr<void>& block);
+
   private:
     struct Block {
         void* memory;
         int64_t bytes;
+    };
+
+    struct Recycler {
+        void operator()(void*) const;
+
+        Arena* arena;
+        Block block;
+        int64_t asked;
     };
 
     void shrink_to(int64_t idle_bytes);

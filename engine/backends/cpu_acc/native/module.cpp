@@ -20,6 +20,8 @@ namespace {
 
 using Array = nb::ndarray<nb::ro, nb::c_contig, nb::device::cpu>;
 
+constexpr int64_t kWorthAdopting = int64_t{4} << 20;
+
 Tensor borrow(const Array& array, DType dtype) {
     if (static_cast<int64_t>(array.itemsize()) != size_of(dtype))
         throw std::invalid_argument("an array's elements are not the size of its dtype");
@@ -52,6 +54,19 @@ std::vector<Tensor> detach_all(const std::vector<Tensor>& tensors) {
     std::vector<Tensor> copies;
     for (const Tensor& tensor : tensors) copies.push_back(detach(tensor));
     return copies;
+}
+
+// At the end of a run, a large result keeps its memory instead. A second view of that memory is copied.
+std::vector<Tensor> take_all(const std::vector<Tensor>& tensors) {
+    std::vector<Tensor> taken;
+    for (const Tensor& tensor : tensors) {
+        void* memory = tensor.data == tensor.owner.get() && tensor.bytes() >= kWorthAdopting
+                           ? Arena::adopt(tensor.owner)
+                           : nullptr;
+        taken.push_back(memory ? Tensor{tensor.dtype, tensor.shape, tensor.data, {memory, free}}
+                               : detach(tensor));
+    }
+    return taken;
 }
 
 class BoundProgram {
@@ -101,7 +116,7 @@ class BoundProgram {
         {
             const nb::gil_scoped_release without_gil;
             program_.run(feed, control, observe,
-                         [&](const std::vector<Tensor>& outputs) { results = detach_all(outputs); });
+                         [&](const std::vector<Tensor>& outputs) { results = take_all(outputs); });
         }
         return to_python(results);
     }
