@@ -14,10 +14,6 @@ def weakness_of(layer: Layer, graph: Graph) -> str | None:
             "SAME" in given.get("auto_pad", "") and max(given.get("dilations", [1])) > 1
         ):
             return "it ignores dilations when it works out SAME padding"
-        case "AveragePool" if (
-            len(given["kernel_shape"]) > 2 and given.get("ceil_mode") and given.get("count_include_pad")
-        ):
-            return "in three dimensions it counts taps that lie beyond the padding"
         case "ConvInteger" if layer.input(3) and graph.types[layer.inputs[3]].shape not in ((), (1,)):
             return "it rejects a zero point for each channel"
         case "DFT" | "STFT":
