@@ -105,22 +105,18 @@ class _CompileFailed(Exception):
         self.partition = failed
 
 
-def in_float32_throughout(graph: Graph, reason: str) -> Graph:
-    """`graph` is as simplified or as placed; any placement is forgotten."""
-    unplaced = graph.with_layers(replace(layer, backend="", fell_back=False) for layer in graph.layers)
-    return keep_in_float32(unplaced, {layer.name: reason for layer in graph.layers})
-
-
 def float32_plan(placed: Graph, options: Options, threads: int) -> Plan:
     """The network that answers after an overflow. Each layer stays on its backend if it can."""
     policy = Policy.of(options, {layer.name: layer.backend for layer in placed.layers})
-    graph = in_float32_throughout(placed, "16 bits overflowed on this request")
+    unplaced = placed.with_layers(replace(layer, backend="", fell_back=False) for layer in placed.layers)
+    reason = "16 bits overflowed on this request"
+    graph = keep_in_float32(unplaced, {layer.name: reason for layer in placed.layers})
     return Compiler(policy, threads).build(graph).plan
 
 
 def reference_build(source: Graph, threads: int, reason: str = "") -> Build:
     """The model as its author wrote it, on ONNX Runtime wherever that runs it."""
     policy = Policy.of(Options(backends=["CpuOrt", "CpuRef"]), {})
-    graph = in_float32_throughout(lower(source.pruned(), Options()), reason)
-    explained = (replace(layer, reasons=(reason,)) for layer in graph.layers)
+    graph = lower(source.pruned(), Options())
+    explained = (replace(in_float32(layer), reasons=(reason,)) for layer in graph.layers)
     return Compiler(policy, threads).build(graph.with_layers(explained))

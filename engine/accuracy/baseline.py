@@ -73,7 +73,7 @@ class Baseline:
         }
 
     def is_finite(self) -> bool:
-        return all(all_finite(value) for answer in self.answers for value in answer.values())
+        return _are_finite(self.answers)
 
     def sampled_inputs(self) -> dict[str, SampledInput]:
         described = {}
@@ -168,7 +168,7 @@ def _make_up(
                 answers = [reference.run(feed, Run(control)) for feed in feeds]
             except (InvalidInput, TooLarge, MemoryError):
                 continue
-            if all(all_finite(value) for answer in answers for value in answer.values()):
+            if _are_finite(answers):
                 return feeds, answers
             if fallback:
                 break
@@ -178,6 +178,10 @@ def _make_up(
     finally:
         timer.cancel()
     return fallback
+
+
+def _are_finite(answers: Sequence[Mapping[str, Any]]) -> bool:
+    return all(all_finite(value) for answer in answers for value in answer.values())
 
 
 def _column(rows: Sequence[Mapping[str, Any]], name: str) -> list[Any]:
