@@ -5,20 +5,22 @@ import numpy as np
 from engine.dtypes import BFLOAT16, Array, dtype_name
 
 PANEL_WIDTH = 16
+_DEPTH_BLOCK = 8
 _CACHE_LINE = 64
 
 
 def pack_panels(weights: Array) -> Array:
     """[depth, columns] to [panel, depth, 16], with zeros to fill the last panel."""
     depth, columns = weights.shape
-    pairs = weights.dtype == np.int8
+    integers = weights.dtype == np.int8
     bits = weights.view(f"u{weights.itemsize}")
-    if columns % PANEL_WIDTH or (pairs and depth % 2):
-        bits = np.pad(bits, ((0, pairs * depth % 2), (0, -columns % PANEL_WIDTH)))
+    padding = (-depth % _DEPTH_BLOCK if integers else 0, -columns % PANEL_WIDTH)
+    if any(padding):
+        bits = np.pad(bits, [(0, size) for size in padding])
     depth, panels = bits.shape[0], bits.shape[1] // PANEL_WIDTH
     ordered: Array
-    if pairs:  # Two consecutive depths of a column lie together, for the pairwise integer multiply.
-        ordered = bits.reshape(depth // 2, 2, panels, PANEL_WIDTH).transpose(2, 0, 3, 1)
+    if integers:  # Plus 128, to be unsigned. Depths 0, 2, 1 and 3 of a column share a 32-bit word.
+        ordered = (bits ^ 0x80).reshape(depth // 4, 2, 2, panels, PANEL_WIDTH).transpose(3, 0, 4, 2, 1)
     elif dtype_name(weights.dtype) == BFLOAT16:  # Columns j and j + 8 share a 32-bit word.
         ordered = bits.reshape(depth, panels, 2, PANEL_WIDTH // 2).transpose(1, 0, 3, 2)
     else:

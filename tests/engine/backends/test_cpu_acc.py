@@ -100,12 +100,37 @@ def test_products_large_enough_to_share_between_threads(isa, precision, rows, de
     assert distance(one, expected) < (1e-4 if precision == FP16 else 2e-6)
 
 
-def test_the_integer_product_cannot_saturate(isa):
+@pytest.mark.parametrize("asymmetric", [False, True])
+@pytest.mark.parametrize("depth", [2, 8, 13, 500])
+@pytest.mark.parametrize("spread", [0, 5, 25, 40, 70, 1000])
+def test_integer_sums_are_exact_from_rows_with_one_outlier_to_rows_of_nothing_else(
+    isa, asymmetric, depth, spread
+):
+    random = np.random.default_rng(depth + spread)
+    low, high = (-30, 225) if asymmetric else (-127, 127)
+    steps = random.normal(0, spread, (23, depth)).round().clip(low, high)
+    steps[:4] = np.abs(steps[:4]).clip(0, high)
+    for row in steps:  # Both ends of the range, so that a step is exactly 1.
+        row[random.choice(depth, 2, replace=False)] = low, high
+    weights = random.choice(np.int8([-128, -127, -1, 0, 50, 127]), (depth, 19))
+    weights[:, 0], weights[:, 1] = 127, -128
     model = Model()
+    dequantized = model.DequantizeLinear(weights, np.float32(1))
+    proto = model.build(model.MatMul(model.given(steps.astype(np.float32)), dequantized))
+    proto.graph.node[-1].metadata_props.add(key="asymmetric_inputs", value=str(asymmetric).lower())
+    network = optimize(proto, literal(**ON_ACC))
+    assert network.layers[0].kernel == f"fully_connected_hybrid_{isa}"
+    np.testing.assert_array_equal(only(network.run(model.feed)), steps @ weights)
+
+
+def test_the_integer_product_cannot_saturate(isa):
+    model, depth = Model(), 64_999
     signs = np.where(np.arange(17) % 2, 1, -1).astype(np.float32)
-    proto = model.build(model.MatMul(model.given(np.ones((7, 4001), np.float32)), np.tile(signs, (4001, 1))))
+    proto = model.build(
+        model.MatMul(model.given(np.ones((7, depth), np.float32)), np.tile(signs, (depth, 1)))
+    )
     result = only(optimize(proto, literal(hybrid_int8=True, **ON_ACC)).run(model.feed))
-    np.testing.assert_allclose(result, np.tile(4001 * signs, (7, 1)), rtol=1e-6)
+    np.testing.assert_allclose(result, np.tile(depth * signs, (7, 1)), rtol=1e-6)
 
 
 @pytest.mark.parametrize("precision", [{}, BF16, FP16 | {"scope": "weights"}])

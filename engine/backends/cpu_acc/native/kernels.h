@@ -38,10 +38,30 @@ struct Activation {
 // Weights are packed in panels of this many columns, so that a product reads them as one stream.
 constexpr int64_t kPanelWidth = 16;
 
+// A product with int8 weights takes the depth in blocks of this size, padded with zeros.
+constexpr int64_t kDepthBlock = 8;
+
+// Four steps of a row that are multiplied apart from the rest, with the line of weights at `offset`.
+struct Outlier {
+    int32_t offset;
+    int8_t steps[4];
+};
+
+// A row of a product with int8 weights. `steps` equal `bytes` plus `outliers`; simd/integers.h says why.
+struct QuantizedRow {
+    int16_t* steps;
+    int8_t* bytes;
+    Outlier* outliers;  // There is room for one in each block.
+    int32_t outlier_count;
+    int32_t sum;
+    bool has_bytes;
+};
+
 // out = activation(rows x panels * scales + bias + residual), rounded to `dtype` after each stage.
 struct Product {
-    // Float32; int16 when the weights are int8. Row r starts at row_offsets[r], or else at r * row_stride.
-    const void* rows = nullptr;
+    // Row r starts at row_offsets[r], or else at r * row_stride. Int8 weights take `quantized` instead.
+    const float* rows = nullptr;
+    const QuantizedRow* quantized = nullptr;
     int64_t row_stride = 0;
     const int64_t* row_offsets = nullptr;
     // A row is `taps` runs of `depth` elements. A convolution has one run for each kernel position.
@@ -87,9 +107,8 @@ struct Kernels {
                        int64_t count);
     // Returns false when the result is NaN, as it is for a row that is masked whole with -inf.
     bool (*softmax)(const float* in, float* out, int64_t count);
-    // Returns the size of a step. The steps span +-127; or, if `asymmetric`, 255 of them span the row and
-    // zero.
-    float (*quantize)(const float* in, bool asymmetric, int16_t* out, int64_t count);
+    // Returns the size of a step. Steps span +-127; if `asymmetric`, 255 of them span the row and zero.
+    float (*quantize)(const float* in, bool asymmetric, QuantizedRow& out, int64_t count);
     // Writes `rows` (at most kPanelWidth) rows of `depth` elements as the columns of one float32 panel.
     void (*transpose_to_panel)(const float* in, int64_t stride, int64_t rows, int64_t depth, float* panel);
     bool (*multiply)(const Product& product, int64_t first_row, int64_t end_row, int64_t panel);

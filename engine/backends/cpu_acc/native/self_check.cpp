@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "tensor.h"
+
 namespace narrowcast {
 namespace {
 
@@ -18,6 +20,27 @@ Floats pattern(int64_t count) {
 }
 
 void append(Floats& results, const Floats& more) { results.insert(results.end(), more.begin(), more.end()); }
+
+struct QuantizedRows {
+    QuantizedRows(int64_t count, int64_t depth)
+        : stride(round_up(depth, kDepthBlock)),
+          steps(count * stride),
+          bytes(count * stride),
+          outliers(count * stride / kDepthBlock),
+          rows(count) {
+        for (int64_t row = 0; row < count; ++row) {
+            rows[row].steps = &steps[row * stride];
+            rows[row].bytes = &bytes[row * stride];
+            rows[row].outliers = &outliers[row * stride / kDepthBlock];
+        }
+    }
+
+    int64_t stride;
+    std::vector<int16_t> steps;
+    std::vector<int8_t> bytes;
+    std::vector<Outlier> outliers;
+    std::vector<QuantizedRow> rows;
+};
 
 void exercise_rows(const Kernels& kernels, Floats& results) {
     constexpr int64_t kCount = 83;
@@ -42,9 +65,9 @@ void exercise_rows(const Kernels& kernels, Floats& results) {
     kernels.layer_norm(in.data(), &in[1], &in[2], 1e-5f, out.data(), kCount), keep();
     results.push_back(kernels.softmax(in.data(), out.data(), kCount)), keep();
     for (const bool asymmetric : {false, true}) {
-        std::vector<int16_t> steps(kCount);
-        results.push_back(kernels.quantize(in.data(), asymmetric, steps.data(), kCount));
-        results.insert(results.end(), steps.begin(), steps.end());
+        QuantizedRows quantized(1, kCount);
+        results.push_back(kernels.quantize(in.data(), asymmetric, quantized.rows[0], kCount));
+        results.insert(results.end(), quantized.steps.begin(), quantized.steps.end());
     }
     Floats panel(19 * kPanelWidth);
     kernels.transpose_to_panel(pattern(13 * 19).data(), 19, 13, 19, panel.data());
@@ -75,14 +98,22 @@ void exercise_products(const Kernels& kernels, Floats& results) {
         kernels.multiply_winograd(product, {planes.data(), kDepth, 2, 2, 0, 1}, 1, scratch.data()), keep();
     }
 
-    std::vector<int16_t> steps(kRows * kDepth);
-    kernels.quantize(values.data(), true, steps.data(), std::ssize(steps));
-    product.rows = steps.data();
+    QuantizedRows quantized(kRows, kDepth);
+    product.quantized = quantized.rows.data();
+    product.depth = quantized.stride;
     product.weight_dtype = DType::Int8;
-    multiply_every_height();
+    for (const bool has_peaks :
+         {false, true}) {  // Beside a peak, the other steps are small enough for bytes.
+        for (int64_t row = 0; row < kRows; ++row) {
+            Floats in(&values[row * kDepth], &values[(row + 1) * kDepth]);
+            if (has_peaks) in[row] = row % 2 ? 16 : -16;
+            kernels.quantize(in.data(), !has_peaks, quantized.rows[row], kDepth);
+        }
+        multiply_every_height();
+    }
 
     const int64_t offsets[] = {0, 40, 7};
-    product.rows = product.panels = values.data();
+    product.panels = product.rows = values.data();
     product.row_offsets = product.tap_offsets = offsets;
     product.taps = 3;
     kernels.multiply_depthwise(product, 0, 3), keep();

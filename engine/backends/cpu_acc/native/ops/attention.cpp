@@ -81,7 +81,8 @@ void attention(Call& call) {
         scoring.row_stride = scoring.depth = depth;
         scoring.panels = row_of(key_panels, thread);
         scoring.row_scales = scales.as<float>();
-        mixing.rows = scoring.out = row_of(weights, thread);
+        scoring.out = row_of(weights, thread);
+        mixing.rows = row_of(weights, thread);
         mixing.row_stride = scoring.columns = scoring.out_stride = score_stride;
         mixing.depth = keys;
         mixing.panels = row_of(value_panels, thread);

@@ -77,7 +77,7 @@ void convolve_directly(Call& call, const Window& window, const Epilogue& epilogu
     for (int64_t group = 0; group < groups && window.pixels() > 0; ++group) {
         Product product = epilogue.product(group * columns / groups);
         product.columns = columns / groups;
-        product.rows = image.at(group * window.channels / groups);
+        product.rows = image.as<float>() + group * window.channels / groups;
         product.row_offsets = offsets.as<int64_t>();
         product.tap_offsets = taps.data();
         product.taps = std::ssize(taps);
@@ -181,7 +181,7 @@ void depthwise_convolution(Call& call) {
     const Shape taps = tap_offsets(window, false);
 
     Product product = epilogue.product();
-    product.rows = image.data;
+    product.rows = image.as<float>();
     product.row_offsets = offsets.as<int64_t>();
     product.tap_offsets = taps.data();
     product.taps = std::ssize(taps);

@@ -21,31 +21,36 @@ Tensor prepare_rows(Call& call, const Tensor& data, int64_t rows, Product& produ
                 read_data(call, data, row * depth, depth, row_of(prepared, row));
         });
     }
-    product.rows = prepared.data;
+    product.rows = prepared.as<float>();
     return prepared;
 }
 
-// The same for int8 weights: the rows' scales, then each row as int16 steps, padded to an even depth.
+// The same for int8 weights. One block holds the rows' scales, the rows, and the arrays that they point to.
 Tensor quantize_rows(Call& call, const Tensor& data, int64_t rows, Product& product) {
-    const int64_t depth = product.depth, header = round_up(rows, 16);
-    const int64_t stride = 2 * padded_stride(divide_up(depth, 2));
-    const Tensor prepared = call.allocate(DType::Float32, {header + rows * stride / 2});
+    const int64_t depth = product.depth, padded = round_up(depth, kDepthBlock);
+    const int64_t stride = sizeof(float) * padded_stride(padded / sizeof(float));
+    const int64_t scales_bytes = round_up(rows * sizeof(float), 64);
+    const int64_t header = scales_bytes + round_up(rows * sizeof(QuantizedRow), 64);
+    static_assert(sizeof(Outlier) == kDepthBlock);
+    const Tensor prepared = call.allocate(DType::UInt8, {header + 4 * rows * stride});
+    auto* quantized = reinterpret_cast<QuantizedRow*>(prepared.at(scales_bytes));
+    auto* bytes = reinterpret_cast<int8_t*>(prepared.at(header));
+
     const Tensor scratch = call.scratch_per_thread(depth);
-    const bool asymmetric = call.integer("asymmetric");
-    float* scales = prepared.as<float>();
-    auto* steps = reinterpret_cast<int16_t*>(scales + header);
+    const bool asymmetric = call.integer("asymmetric"), in_place = reads_data_in_place(call, data);
     call.parallel_ranges(rows, 2 * depth, [&](int64_t first, int64_t end, int thread) {
         for (int64_t row = first; row < end; ++row) {
-            read_data(call, data, row * depth, depth, row_of(scratch, thread));
-            scales[row] =
-                call.kernels.quantize(row_of(scratch, thread), asymmetric, steps + row * stride, depth);
-            if (depth % 2) steps[row * stride + depth] = 0;
+            quantized[row].bytes = bytes + row * stride;
+            quantized[row].outliers = reinterpret_cast<Outlier*>(bytes + (rows + row) * stride);
+            quantized[row].steps = reinterpret_cast<int16_t*>(bytes + 2 * (rows + row) * stride);
+            if (!in_place) read_data(call, data, row * depth, depth, row_of(scratch, thread));
+            const float* values = in_place ? data.as<float>() + row * depth : row_of(scratch, thread);
+            prepared.as<float>()[row] = call.kernels.quantize(values, asymmetric, quantized[row], depth);
         }
     });
-    product.rows = steps;
-    product.row_stride = stride;
-    product.row_scales = scales;
-    product.depth = round_up(depth, 2);
+    product.quantized = quantized;
+    product.row_scales = prepared.as<float>();
+    product.depth = padded;
     return prepared;
 }
 

@@ -5,35 +5,21 @@
 #pragma once
 
 #include "simd/finish.h"
+#include "simd/integers.h"
+#include "simd/tiles.h"
 
 namespace narrowcast {
 namespace {
 
-constexpr int kVectors = kPanelWidth / kLanes;
-// As many rows as leave registers for a panel's line and one broadcast.
-#if defined(__AVX512F__)
-constexpr int kTileRows = 10;  // Here the limit is the registers for row pointers.
-#elif defined(__AVX2__)
-constexpr int kTileRows = 6;
-#elif defined(__aarch64__)
-constexpr int kTileRows = 5;
-#else
-constexpr int kTileRows = 2;
-#endif
-
-// A panel is a sequence of lines. A line holds kDepth elements of each of its columns.
+// A panel is a sequence of lines. A line holds one element of each of its columns.
 template <class Format>
 struct FloatLine {
-    using Row = float;
-    using Sum = Vec;
-    static constexpr int kDepth = 1;
     static constexpr int kBytes = kPanelWidth * sizeof(typename Format::Stored);
 
     static ALWAYS_INLINE void read(const char* line, Vec (&weights)[kVectors]) {
         for (int v = 0; v < kVectors; ++v)
             weights[v] = Format::widen(load<typename Format::Packed>(line + v * (kBytes / kVectors)));
     }
-    static ALWAYS_INLINE Vec times(const float* row, Vec weights) { return splat(*row) * weights; }
 };
 
 struct BFloat16Line : FloatLine<BFloat16> {
@@ -53,125 +39,61 @@ struct BFloat16Line : FloatLine<BFloat16> {
     }
 };
 
-struct Int8Line {
-    using Row = int16_t;
-    using Sum = Ints;
-    static constexpr int kDepth = 2;
-    static constexpr int kBytes = kPanelWidth * 2;
-
-    static ALWAYS_INLINE void read(const char* line, Ints (&weights)[kVectors]) {
-        for (int v = 0; v < kVectors; ++v)
-            weights[v] = load_byte_pairs(reinterpret_cast<const int8_t*>(line) + v * 2 * kLanes);
-    }
-    static ALWAYS_INLINE Ints times(const int16_t* row, Ints weights) {
-        int32_t pair;
-        __builtin_memcpy(&pair, row, sizeof pair);
-        return dot_pairs(Ints{} + pair, weights);
-    }
-};
-
-constexpr int kLinesPerStep = 4;
-
-// Tiles are as even as can be: 8 rows run as 4 + 4, since a tile of 2 would idle the multipliers.
-struct Tiling {
-    explicit Tiling(int64_t rows)
-        : count((rows + kTileRows - 1) / kTileRows), fewest(rows / count), taller(rows % count) {}
-    int64_t rows(int64_t tile) const { return fewest + (tile < taller); }
-
-    int64_t count, fewest, taller;
-};
-
-// Addresses to prefetch: while one panel is multiplied, its tiles share the job of fetching the next.
-struct Lookahead {
-    Lookahead(const char* next_panel, int64_t bytes, int64_t tiles, int64_t lines_per_tile)
-        : address(reinterpret_cast<uintptr_t>(next_panel)),
-          bytes_per_tile(bytes / tiles),
-          bytes_per_step(lines_per_tile ? kLinesPerStep * bytes / (tiles * lines_per_tile) : 0) {}
-    void next_tile() { address += bytes_per_tile; }
-
-    uintptr_t address;
-    int64_t bytes_per_tile, bytes_per_step;
-};
-
-template <class Line, int kRows>
-__attribute__((noinline)) void accumulate(const Product& product, int64_t first_row, const char* line,
-                                          const Lookahead& ahead, float* tile) {
-    using Row = typename Line::Row;
-    using Sum = typename Line::Sum;
-    const Row* rows[kRows];
-    for (int r = 0; r < kRows; ++r)
-        rows[r] =
-            static_cast<const Row*>(product.rows) +
-            (product.row_offsets ? product.row_offsets[first_row + r] : (first_row + r) * product.row_stride);
-
-    Sum sums[kRows][kVectors] = {};
-    const auto add_line = [&](int64_t k, const char* from) __attribute__((always_inline)) {
-        Sum weights[kVectors];
-        Line::read(from, weights);
-#pragma GCC unroll 16
-        for (int r = 0; r < kRows; ++r)
-#pragma GCC unroll 4
-            for (int v = 0; v < kVectors; ++v) {
-                sums[r][v] += Line::times(rows[r] + k, weights[v]);
-#if defined(__AVX2__)
-                // Keeps each sum in its register. Left alone, GCC shuffles float sums and spills integer
-                // ones.
-                if constexpr (Line::kDepth > 1)
-                    asm("" : "+v"(sums[r][v]));
-                else
-                    asm volatile("" : "+v"(sums[r][v]));
-#endif
-            }
-    };
-
-    uintptr_t wanted = ahead.address;
-    const int64_t advance = ahead.bytes_per_step;
-    for (int64_t tap = 0; tap < product.taps; ++tap) {
-        int64_t k = product.tap_offsets ? product.tap_offsets[tap] : 0;
-        const int64_t end = k + product.depth;
-        for (; k + kLinesPerStep * Line::kDepth <= end; k += kLinesPerStep * Line::kDepth) {
-#pragma GCC unroll 4
-            for (int offset = 0; offset < kLinesPerStep * Line::kBytes; offset += 64)
-                __builtin_prefetch(reinterpret_cast<const void*>(wanted + offset), 0, 2);
-            wanted += advance;
-#pragma GCC unroll 4
-            for (int i = 0; i < kLinesPerStep; ++i) add_line(k + i * Line::kDepth, line + i * Line::kBytes);
-            line += kLinesPerStep * Line::kBytes;
-        }
-        for (; k < end; k += Line::kDepth, line += Line::kBytes) add_line(k, line);
-    }
-
-#pragma GCC unroll 16
-    for (int r = 0; r < kRows; ++r)
-#pragma GCC unroll 4
-        for (int v = 0; v < kVectors; ++v)
-            store(__builtin_convertvector(sums[r][v], Vec), tile + r * kPanelWidth + v * kLanes);
-}
-
-template <class Line, int kRows = kTileRows>
-ALWAYS_INLINE void accumulate_rows(int64_t rows, const Product& product, int64_t first_row, const char* panel,
-                                   const Lookahead& ahead, float* tile) {
-    if (rows == kRows)
-        accumulate<Line, kRows>(product, first_row, panel, ahead, tile);
-    else if constexpr (kRows > 1)
-        accumulate_rows<Line, kRows - 1>(rows, product, first_row, panel, ahead, tile);
-}
-
 template <class Line>
+struct FloatTiles {
+    static constexpr int kMostRows = kTileRows;
+    static constexpr int kBytesPerDepth = Line::kBytes;
+    static constexpr int kDepthPerStep = 4;
+
+    template <int kRows>
+    static __attribute__((noinline)) void accumulate(const Product& product, int64_t first_row,
+                                                     const char* line, const Lookahead& ahead, float* tile) {
+        const float* rows[kRows];
+        for (int r = 0; r < kRows; ++r)
+            rows[r] = product.rows + (product.row_offsets ? product.row_offsets[first_row + r]
+                                                          : (first_row + r) * product.row_stride);
+
+        Vec sums[kRows][kVectors] = {};
+        const auto add_line = [&](int64_t k, const char* from) __attribute__((always_inline)) {
+            Vec weights[kVectors];
+            Line::read(from, weights);
+            for_tile<kRows>(TILE_BODY(r, v) {
+                sums[r][v] += splat(rows[r][k]) * weights[v];
+                keep_in_register(sums[r][v]);
+            });
+        };
+
+        Lookahead wanted = ahead;
+        for (int64_t tap = 0; tap < product.taps; ++tap) {
+            int64_t k = product.tap_offsets ? product.tap_offsets[tap] : 0;
+            const int64_t end = k + product.depth;
+            for (; k + kDepthPerStep <= end; k += kDepthPerStep) {
+                wanted.fetch<kDepthPerStep * Line::kBytes>();
+#pragma GCC unroll 4
+                for (int i = 0; i < kDepthPerStep; ++i) add_line(k + i, line + i * Line::kBytes);
+                line += kDepthPerStep * Line::kBytes;
+            }
+            for (; k < end; ++k, line += Line::kBytes) add_line(k, line);
+        }
+        for_tile<kRows>(TILE_BODY(r, v) { store(sums[r][v], tile + r * kPanelWidth + v * kLanes); });
+    }
+};
+
+template <class Tiles>
 bool multiply_panel(const Product& product, int64_t row, int64_t end_row, int64_t panel_index) {
-    const int64_t panel_bytes = product.taps * (product.depth / Line::kDepth) * Line::kBytes;
+    const int64_t depth = product.taps * product.depth, panel_bytes = depth * Tiles::kBytesPerDepth;
     const char* panel = static_cast<const char*>(product.panels) + panel_index * panel_bytes;
     const int64_t first_column = panel_index * kPanelWidth;
     const auto finish_tile = finisher(product, first_column);
 
-    const Tiling tiling(end_row - row);
-    Lookahead ahead(panel + panel_bytes, panel_bytes, tiling.count, panel_bytes / Line::kBytes);
+    const Tiling<Tiles> tiling(end_row - row);
+    Lookahead ahead(panel + panel_bytes, panel_bytes, tiling.count, depth / Tiles::kDepthPerStep);
 
     bool overflowed = false;
-    alignas(64) float tile[kTileRows * kPanelWidth];
+    alignas(64) float tile[Tiles::kMostRows * kPanelWidth];
     for (int64_t index = 0; index < tiling.count; ++index, ahead.next_tile()) {
         const int64_t rows = tiling.rows(index);
-        accumulate_rows<Line>(rows, product, row, panel, ahead, tile);
+        accumulate_rows<Tiles>(rows, product, row, panel, ahead, tile);
         overflowed |= finish_tile(product, row, rows, first_column, tile);
         row += rows;
     }
@@ -181,20 +103,19 @@ bool multiply_panel(const Product& product, int64_t row, int64_t end_row, int64_
 bool multiply(const Product& product, int64_t first_row, int64_t end_row, int64_t panel) {
     switch (product.weight_dtype) {
         case DType::Float16:
-            return multiply_panel<FloatLine<Float16>>(product, first_row, end_row, panel);
+            return multiply_panel<FloatTiles<FloatLine<Float16>>>(product, first_row, end_row, panel);
         case DType::BFloat16:
-            return multiply_panel<BFloat16Line>(product, first_row, end_row, panel);
+            return multiply_panel<FloatTiles<BFloat16Line>>(product, first_row, end_row, panel);
         case DType::Int8:
-            return multiply_panel<Int8Line>(product, first_row, end_row, panel);
+            return multiply_panel<IntegerTiles>(product, first_row, end_row, panel);
         default:
-            return multiply_panel<FloatLine<Float32>>(product, first_row, end_row, panel);
+            return multiply_panel<FloatTiles<FloatLine<Float32>>>(product, first_row, end_row, panel);
     }
 }
 
 bool multiply_depthwise(const Product& product, int64_t first_row, int64_t end_row) {
     constexpr int kRows = 8;
-    const auto *image = static_cast<const float*>(product.rows),
-               *filters = static_cast<const float*>(product.panels);
+    const float *image = product.rows, *filters = static_cast<const float*>(product.panels);
     bool overflowed = false;
     alignas(64) float tile[kRows * kPanelWidth] = {};
     for (int64_t row = first_row; row < end_row; row += kRows) {

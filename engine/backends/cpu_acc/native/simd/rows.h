@@ -140,33 +140,6 @@ bool softmax(const float* in, float* out, int64_t count) {
     return total == total;
 }
 
-float quantize(const float* in, bool asymmetric, int16_t* out, int64_t count) {
-    constexpr float kRounder = 0x1.8p23f;  // Adding it rounds to even and leaves the integer in the low bits.
-    Vec above{}, below{};
-    Ints not_finite{};
-    for_vectors(
-        count, VECTOR_BODY(i, lanes) {
-            const Vec x = load(in + i, lanes);
-            above = at_least(above, x);
-            below = at_least(below, -x);
-            not_finite |= ~(magnitude(x) < kInfinity);
-        });
-    const float high = largest_lane(above), low = largest_lane(below);
-    const float scale = asymmetric ? (high + low) / 255.0f : (high > low ? high : low) / 127.0f;
-    if (any_lane(not_finite) || scale == 0) {
-        __builtin_memset(out, 0, count * sizeof(int16_t));
-        return any_lane(not_finite) ? __builtin_nanf("") : 0;
-    }
-    const float lowest = asymmetric ? (kRounder - low / scale) - kRounder : -127.0f;
-    const float highest = asymmetric ? lowest + 255.0f : 127.0f;
-    for_vectors(
-        count, VECTOR_BODY(i, lanes) {
-            const Vec steps = at_most(at_least(load(in + i, lanes) / scale, splat(lowest)), splat(highest));
-            store(__builtin_convertvector(Ints(steps + kRounder), Shorts), out + i, lanes);
-        });
-    return scale;
-}
-
 void transpose_to_panel(const float* in, int64_t stride, int64_t rows, int64_t depth, float* panel) {
     for (int64_t first = 0; first < kPanelWidth; first += kLanes)
         for_vectors(

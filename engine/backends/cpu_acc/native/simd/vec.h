@@ -113,19 +113,6 @@ ALWAYS_INLINE Vec square_root(Vec x) {
     return x;
 }
 
-// Sign-extends 2 * kLanes bytes to kLanes pairs of int16.
-ALWAYS_INLINE Ints load_byte_pairs(const int8_t* from) {
-#if defined(__AVX512F__)
-    return Ints(_mm512_cvtepi8_epi16(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from))));
-#elif defined(__AVX2__)
-    return Ints(_mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
-#else
-    using Bytes = int8_t __attribute__((vector_size(2 * kLanes)));
-    using Pairs = int16_t __attribute__((vector_size(4 * kLanes)));
-    return Ints(__builtin_convertvector(load<Bytes>(from), Pairs));
-#endif
-}
-
 // The dot product of each lane's pair of int16. Unlike x86's byte multiply, it cannot saturate.
 ALWAYS_INLINE Ints dot_pairs(Ints left, Ints right) {
 #if defined(__AVX512F__)

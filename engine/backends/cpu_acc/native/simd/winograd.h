@@ -89,8 +89,9 @@ bool winograd_panel(const Product& product, const Patches& block, int64_t panel_
     float *filters = scratch, *sums = filters + 4 * channels * kPanelWidth, *upper = sums + 16 * sums_plane;
     float* lower = upper + 2 * across * kPanelWidth;
 
-    const Tiling tiling(patches);
-    Lookahead ahead(panel + panel_bytes, panel_bytes, 16 * tiling.count, channels);
+    using Tiles = FloatTiles<FloatLine<Float32>>;
+    const Tiling<Tiles> tiling(patches);
+    Lookahead ahead(panel + panel_bytes, panel_bytes, 16 * tiling.count, channels / Tiles::kDepthPerStep);
     constexpr decltype(&winograd_filters<Line, 0>) kTransforms[] = {
         winograd_filters<Line, 0>, winograd_filters<Line, 1>, winograd_filters<Line, 2>,
         winograd_filters<Line, 3>};
@@ -101,8 +102,8 @@ bool winograd_panel(const Product& product, const Patches& block, int64_t panel_
         part.rows = block.transformed + plane * block.plane + block.first_row * across * channels;
         const auto* lines = reinterpret_cast<const char*>(filters + plane % 4 * channels * kPanelWidth);
         for (int64_t tile = 0, row = 0; tile < tiling.count; row += tiling.rows(tile++), ahead.next_tile())
-            accumulate_rows<FloatLine<Float32>>(tiling.rows(tile), part, row, lines, ahead,
-                                                sums + plane * sums_plane + row * kPanelWidth);
+            accumulate_rows<Tiles>(tiling.rows(tile), part, row, lines, ahead,
+                                   sums + plane * sums_plane + row * kPanelWidth);
     }
 
     const int64_t first_column = panel_index * kPanelWidth;
