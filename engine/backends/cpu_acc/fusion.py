@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from engine.backends.cpu_acc._native import DType
 from engine.backends.cpu_acc.steps import RESIDUAL, Step
-from engine.dtypes import HALVES
+from engine.dtypes import FLOAT32, HALVES
 from engine.graph import DATA, Graph, Layer
 
 _PRODUCTS = frozenset({"fully_connected", "conv", "depthwise_conv", "narrow_conv"})
@@ -33,6 +33,11 @@ def fuse(
             return None
         return reader if reader.dtypes == set(fused.host.writes) else None
 
+    def widener(fused: Fused) -> Layer | None:
+        reader = graph.sole_reader(fused.last.outputs[0])
+        widens = reader and reader.name in steps and reader.is_converter and reader.writes == (FLOAT32,)
+        return reader if widens else None
+
     for layer in reversed(layers):
         if steps[layer.name].op not in _PRODUCTS:
             continue
@@ -47,6 +52,11 @@ def fuse(
             step = replace(fused.step, integers={**fused.step.integers, **own.integers}, numbers=own.numbers)
             fused = Fused(step, layer, activation)
             hosts[activation.name] = layer
+        # A residual that broadcasts is added after the kernel, and so before any widening.
+        if len(fused.step.inputs) <= RESIDUAL and (converter := widener(fused)):
+            integers = {**fused.step.integers, "widens_from": DType[layer.writes[0]].value}
+            fused = Fused(replace(fused.step, integers=integers), layer, converter)
+            hosts[converter.name] = layer
         by_last_layer[fused.last.name] = fused
 
     by_host = {fused.host.name: fused for fused in by_last_layer.values()}

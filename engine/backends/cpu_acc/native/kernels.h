@@ -81,6 +81,7 @@ struct Product {
     Activation activation;
     void* out = nullptr;
     DType dtype = DType::Float32;
+    bool widens = false;  // Once rounded, the outputs are stored as float32.
     int64_t out_stride = 0;
 };
 

@@ -12,7 +12,8 @@ namespace {
 Tensor padded_image(Call& call, const Window& window) {
     const Tensor data = with_layout(call, call.input(kData), true);
     const WindowAxis &y = window.y, &x = window.x;
-    if (y.padded() == y.in && x.padded() == x.in && reads_data_in_place(call, data)) return data;
+    const DataReader read_data(call, data);
+    if (!window.is_padded() && read_data.is_needless()) return data;
 
     const Tensor image =
         call.allocate(DType::Float32, {window.batch, y.padded(), x.padded(), window.channels});
@@ -26,7 +27,7 @@ Tensor padded_image(Call& call, const Window& window) {
                 continue;
             }
             std::fill_n(out, margin, 0.0f);
-            read_data(call, data, (row / y.padded() * y.in + source) * filled, filled, out + margin);
+            read_data((row / y.padded() * y.in + source) * filled, filled, out + margin);
             std::fill(out + margin + filled, out + line, 0.0f);
         }
     });
@@ -88,13 +89,25 @@ void convolve_directly(Call& call, const Window& window, const Epilogue& epilogu
     }
 }
 
+// A 1x1 convolution is a FullyConnected over pixels.
+void convolve_pointwise(Call& call, const Window& window, const Epilogue& epilogue) {
+    const bool skips = window.y.stride > 1 || window.x.stride > 1;
+    const Tensor offsets = skips ? window_offsets(call, window) : Tensor();
+    Product product = epilogue.product();
+    product.row_offsets = offsets.as<int64_t>();
+    product.depth = window.channels;
+    product.panels = call.input(kWeights).data;
+    product.weight_dtype = call.input(kWeights).dtype;
+    multiply_data(call, product, with_layout(call, call.input(kData), true), window.pixels());
+}
+
 // Decided by one image's size, so that an answer does not depend on the batch.
 bool suits_winograd(const Call& call, const Window& window) {
     const auto plain = [](const WindowAxis& axis) {
         return axis.kernel == 3 && axis.stride == 1 && axis.dilation == 1;
     };
     return plain(window.y) && plain(window.x) && !call.has("group") && window.batch > 0 &&
-           window.channels >= 32 && call.integer("columns") >= 32 &&
+           window.channels >= 16 && call.integer("columns") >= 32 &&
            divide_up(window.y.out, 2) * divide_up(window.x.out, 2) >= 16;
 }
 
@@ -144,8 +157,12 @@ void convolution(Call& call) {
     const Window window = checked_window(call);
     const int64_t columns = call.integer("columns");
     Epilogue epilogue(call, window.output_shape(columns), columns, true);
-    suits_winograd(call, window) ? convolve_by_winograd(call, window, epilogue)
-                                 : convolve_directly(call, window, epilogue);
+    if (window.y.kernel * window.x.kernel == 1 && !window.is_padded() && !call.has("group"))
+        convolve_pointwise(call, window, epilogue);
+    else if (suits_winograd(call, window))
+        convolve_by_winograd(call, window, epilogue);
+    else
+        convolve_directly(call, window, epilogue);
     epilogue.publish();
 }
 

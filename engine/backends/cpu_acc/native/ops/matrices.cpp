@@ -6,29 +6,11 @@
 namespace narrowcast {
 namespace {
 
-// Rows a multiple of 4 KiB apart would compete for one cache set.
-int64_t padded_stride(int64_t depth) { return round_up(depth, 16) + (depth % 256 == 0 ? 16 : 0); }
-
-// Points the product at float32 rows, and returns what keeps them alive.
-Tensor prepare_rows(Call& call, const Tensor& data, int64_t rows, Product& product) {
-    const int64_t depth = product.depth;
-    Tensor prepared = data;
-    product.row_stride = depth;
-    if (!reads_data_in_place(call, data)) {
-        prepared = call.allocate(DType::Float32, {rows, product.row_stride = padded_stride(depth)});
-        call.parallel_ranges(rows, depth, [&](int64_t first, int64_t end, int) {
-            for (int64_t row = first; row < end; ++row)
-                read_data(call, data, row * depth, depth, row_of(prepared, row));
-        });
-    }
-    product.rows = prepared.as<float>();
-    return prepared;
-}
-
-// The same for int8 weights. One block holds the rows' scales, the rows, and the arrays that they point to.
+// Points the product at quantised rows, and returns what keeps them alive. One block holds the rows' scales,
+// the rows, and the arrays that they point to.
 Tensor quantize_rows(Call& call, const Tensor& data, int64_t rows, Product& product) {
     const int64_t depth = product.depth, padded = round_up(depth, kDepthBlock);
-    const int64_t stride = sizeof(float) * padded_stride(padded / sizeof(float));
+    const int64_t stride = sizeof(float) * padded_stride(round_up(padded / sizeof(float), 16));
     const int64_t scales_bytes = round_up(rows * sizeof(float), 64);
     const int64_t header = scales_bytes + round_up(rows * sizeof(QuantizedRow), 64);
     static_assert(sizeof(Outlier) == kDepthBlock);
@@ -37,13 +19,14 @@ Tensor quantize_rows(Call& call, const Tensor& data, int64_t rows, Product& prod
     auto* bytes = reinterpret_cast<int8_t*>(prepared.at(header));
 
     const Tensor scratch = call.scratch_per_thread(depth);
-    const bool asymmetric = call.integer("asymmetric"), in_place = reads_data_in_place(call, data);
+    const DataReader read_data(call, data);
+    const bool asymmetric = call.integer("asymmetric"), in_place = read_data.is_needless();
     call.parallel_ranges(rows, 2 * depth, [&](int64_t first, int64_t end, int thread) {
         for (int64_t row = first; row < end; ++row) {
             quantized[row].bytes = bytes + row * stride;
             quantized[row].outliers = reinterpret_cast<Outlier*>(bytes + (rows + row) * stride);
             quantized[row].steps = reinterpret_cast<int16_t*>(bytes + 2 * (rows + row) * stride);
-            if (!in_place) read_data(call, data, row * depth, depth, row_of(scratch, thread));
+            if (!in_place) read_data(row * depth, depth, row_of(scratch, thread));
             const float* values = in_place ? data.as<float>() + row * depth : row_of(scratch, thread);
             prepared.as<float>()[row] = call.kernels.quantize(values, asymmetric, quantized[row], depth);
         }
@@ -68,9 +51,12 @@ void multiply_by_panels(Call& call, const Tensor& panels, int64_t depth, int64_t
     product.panels = panels.data;
     product.weight_dtype = panels.dtype;
     product.depth = depth;
-    const Tensor prepared =
-        (panels.dtype == DType::Int8 ? quantize_rows : prepare_rows)(call, data, rows, product);
-    multiply_in_parallel(call, product, rows);
+    if (panels.dtype == DType::Int8) {
+        const Tensor quantized = quantize_rows(call, data, rows, product);
+        multiply_in_parallel(call, product, rows);
+    } else {
+        multiply_data(call, product, data, rows);
+    }
     epilogue.publish();
 }
 
@@ -136,6 +122,7 @@ void matmul(Call& call) {
     const int64_t matrices = volume(batch);
     const int64_t block = divide_up(rows, std::min(divide_up(call.threads(), matrices), divide_up(rows, 24)));
     const int64_t blocks = divide_up(rows, block);
+    const DataReader read_left(call, left);
     const Tensor panels = call.scratch_per_thread(packed_size(depth, columns));
     const Tensor scratch = call.scratch_per_thread(std::max(packing_scratch(depth, columns), block * depth));
     call.parallel(
@@ -145,7 +132,7 @@ void matmul(Call& call) {
             pack_panels(call,
                         {right, matrix_offset(matrix, batch, right_strides), depth, columns, columns, 1},
                         row_of(panels, thread), row_of(scratch, thread));
-            read_data(call, left, matrix_offset(matrix, batch, left_strides) + first * depth, count * depth,
+            read_left(matrix_offset(matrix, batch, left_strides) + first * depth, count * depth,
                       row_of(scratch, thread));
             Product product;
             product.rows = row_of(scratch, thread);

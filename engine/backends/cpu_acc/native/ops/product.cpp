@@ -1,5 +1,7 @@
 #include "ops/product.h"
 
+#include <utility>
+
 #include "ops/elementwise.h"
 #include "ops/strided.h"
 #include "ops/values.h"
@@ -28,6 +30,56 @@ Tensor per_column(const Call& call, size_t input, int64_t columns) {
     read_into(call, given, 0, repeats ? 0 : 1, columns, padded.as<float>());
     std::fill_n(padded.as<float>() + columns, kPanelWidth, 0.0f);
     return padded;
+}
+
+// Calls body(first_row, end_row, panel, thread) until all rows have met all panels, a block of rows at a
+// time.
+class Blocking {
+  public:
+    Blocking(const Call& call, const Product& product, int64_t rows)
+        : call_(call),
+          rows_(rows),
+          panels_(divide_up(product.columns, kPanelWidth)),
+          depth_(product.taps * product.depth) {
+        if (rows == 0 || panels_ == 0) return;
+        // A block of rows stays in the second-level cache while the panels stream past it.
+        constexpr int64_t kBlockFloats = 64 * 1024, kTileRows = 6;
+        const int64_t fitting =
+            std::clamp<int64_t>(kBlockFloats / std::max<int64_t>(product.depth, 1), 64, 192);
+        const int64_t to_share = std::min(divide_up(4 * call.threads(), panels_), divide_up(rows, kTileRows));
+        int64_t blocks = std::max(divide_up(rows, fitting), to_share);
+        // With enough rows, each thread takes its own: it then reads what it wrote, not the other cores'
+        // caches.
+        if (rows >= 24 * call.threads()) blocks = round_up(blocks, call.threads());
+        block_ = divide_up(rows, blocks);
+    }
+
+    int64_t rows_per_block() const { return block_; }
+
+    template <class Body>
+    void run(const Body& body) const {
+        const double cost = double(std::max<int64_t>(rows_, 4)) * double(depth_) * double(panels_);
+        call_.parallel(divide_up(rows_, block_) * panels_, cost, [&](int64_t task, int thread) {
+            const int64_t first = task / panels_ * block_;
+            body(first, std::min(rows_, first + block_), task % panels_, thread);
+        });
+    }
+
+  private:
+    const Call& call_;
+    int64_t rows_, panels_, depth_, block_ = 1;
+};
+
+// The product's rows from `first` on.
+Product from_row(Product product, int64_t first) {
+    const int64_t offset = first * product.out_stride, size = size_of(product.dtype);
+    product.out = static_cast<char*>(product.out) + offset * (product.widens ? sizeof(float) : size);
+    if (product.residual) product.residual = static_cast<const char*>(product.residual) + offset * size;
+    return product;
+}
+
+DType rounding_dtype(const Call& call) {
+    return call.has("widens_from") ? static_cast<DType>(call.integer("widens_from")) : call.dtype();
 }
 
 }  // namespace
@@ -61,15 +113,16 @@ void pack_panels(const Call& call, const Matrix& matrix, float* panels, float* s
     }
 }
 
-bool reads_data_in_place(const Call& call, const Tensor& data) {
-    return data.dtype == DType::Float32 && !call.has("round_through");
-}
+DataReader::DataReader(Call& call, const Tensor& data)
+    : call_(call),
+      data_(data),
+      rounding_(data.dtype == DType::Float32 && call.has("round_through")
+                    ? static_cast<DType>(call.integer("round_through"))
+                    : DType::Float32) {}
 
-void read_data(Call& call, const Tensor& data, int64_t offset, int64_t count, float* out) {
-    if (data.dtype != DType::Float32 || !call.has("round_through"))
-        return call.kernels.widen(data.dtype, data.at(offset), out, count);
-    const auto through = static_cast<DType>(call.integer("round_through"));
-    call.note_overflow(call.kernels.round(through, data.as<float>() + offset, out, count));
+void DataReader::operator()(int64_t offset, int64_t count, float* out) const {
+    if (rounding_ == DType::Float32) return call_.kernels.widen(data_.dtype, data_.at(offset), out, count);
+    call_.note_overflow(call_.kernels.round(rounding_, data_.as<float>() + offset, out, count));
 }
 
 void multiply_here(Call& call, const Product& product, int64_t rows) {
@@ -78,40 +131,61 @@ void multiply_here(Call& call, const Product& product, int64_t rows) {
 }
 
 void multiply_in_parallel(Call& call, const Product& product, int64_t rows) {
-    const int64_t panels = divide_up(product.columns, kPanelWidth), depth = product.taps * product.depth;
-    if (rows == 0 || panels == 0) return;
-    // A block of rows stays in the second-level cache while the panels stream past it.
-    constexpr int64_t kBlockFloats = 64 * 1024, kTileRows = 6;
-    const int64_t fitting = std::clamp<int64_t>(kBlockFloats / std::max<int64_t>(product.depth, 1), 64, 192);
-    const int64_t to_share = std::min(divide_up(4 * call.threads(), panels), divide_up(rows, kTileRows));
-    int64_t blocks = std::max(divide_up(rows, fitting), to_share);
-    // With enough rows, each thread takes its own: it then reads what it wrote, not the other cores' caches.
-    if (rows >= 24 * call.threads()) blocks = round_up(blocks, call.threads());
-    const int64_t block = divide_up(rows, blocks);
-    const double cost = double(std::max<int64_t>(rows, 4)) * double(depth) * double(panels);
-    call.parallel(divide_up(rows, block) * panels, cost, [&](int64_t task, int) {
-        const int64_t first = task / panels * block;
-        call.note_overflow(
-            call.kernels.multiply(product, first, std::min(rows, first + block), task % panels));
+    Blocking(call, product, rows).run([&](int64_t first, int64_t end, int64_t panel, int) {
+        call.note_overflow(call.kernels.multiply(product, first, end, panel));
+    });
+}
+
+void multiply_data(Call& call, Product product, const Tensor& data, int64_t rows) {
+    const int64_t depth = product.depth;
+    const DataReader read_data(call, data);
+    if (read_data.is_needless()) {
+        product.rows = data.as<float>();
+        product.row_stride = depth;
+        return multiply_in_parallel(call, product, rows);
+    }
+    // Each thread widens the block that it is working on, into memory that stays in its own cache.
+    const int64_t *offsets = std::exchange(product.row_offsets, nullptr), stride = padded_stride(depth);
+    product.row_stride = stride;
+    const Blocking blocking(call, product, rows);
+    const Tensor scratch = call.scratch_per_thread(blocking.rows_per_block() * stride);
+    struct alignas(64) Widened {
+        int64_t first = -1;
+        Product product;
+    };
+    std::vector<Widened> blocks(call.threads());
+    blocking.run([&](int64_t first, int64_t end, int64_t panel, int thread) {
+        Widened& block = blocks[thread];
+        if (block.first != first) {
+            float* out = row_of(scratch, thread);
+            const int64_t together = offsets || stride != depth ? 1 : end - first;
+            for (int64_t row = first; row < end; row += together)
+                read_data(offsets ? offsets[row] : row * depth, together * depth,
+                          out + (row - first) * stride);
+            block = {first, from_row(product, first)};
+            block.product.rows = out;
+        }
+        call.note_overflow(call.kernels.multiply(block.product, 0, end - first, panel));
     });
 }
 
 Epilogue::Epilogue(Call& call, Shape shape, int64_t columns, bool channels_last)
     : call_(call),
       columns_(columns),
+      residual_broadcasts_(call.has_input(kResidual) && call.input(kResidual).shape != shape),
       result_(call.allocate(call.dtype(), std::move(shape), channels_last)),
       bias_(per_column(call, kBias, columns)),
       column_scales_(per_column(call, kColumnScales, columns)) {
-    if (!call.has_input(kResidual)) return;
-    residual_broadcasts_ = call.input(kResidual).shape != result_.shape;
-    if (!residual_broadcasts_) residual_ = with_layout(call, call.input(kResidual), channels_last);
+    if (call.has_input(kResidual) && !residual_broadcasts_)
+        residual_ = with_layout(call, call.input(kResidual), channels_last);
 }
 
 Product Epilogue::product(int64_t first_column) const {
     Product product;
     product.columns = product.out_stride = columns_;
     product.out = result_.at(first_column);
-    product.dtype = result_.dtype;
+    product.dtype = rounding_dtype(call_);
+    product.widens = product.dtype != result_.dtype;
     if (bias_.data) product.bias = bias_.as<float>() + first_column;
     if (column_scales_.data) product.column_scales = column_scales_.as<float>() + first_column;
     if (residual_.data) product.residual = residual_.at(first_column);

@@ -27,14 +27,30 @@ inline int64_t packing_scratch(int64_t rows, int64_t columns) {
 void pack_panels(const Call& call, const Matrix& matrix, float* panels, float* scratch);
 
 // Reads data as float32. A step that absorbed its converter has "round_through", and rounds to that here.
-void read_data(Call& call, const Tensor& data, int64_t offset, int64_t count, float* out);
-bool reads_data_in_place(const Call& call, const Tensor& data);
+class DataReader {
+  public:
+    DataReader(Call& call, const Tensor& data);
+
+    void operator()(int64_t offset, int64_t count, float* out) const;
+    // Whether the data can be read in place.
+    bool is_needless() const { return data_.dtype == DType::Float32 && rounding_ == DType::Float32; }
+
+  private:
+    Call& call_;
+    const Tensor& data_;
+    DType rounding_;
+};
 
 // All the rows times all the panels, on the calling thread and on the pool.
 void multiply_here(Call& call, const Product& product, int64_t rows);
 void multiply_in_parallel(Call& call, const Product& product, int64_t rows);
+// The same with one tap, for rows that are still in `data`, in whatever dtype.
+void multiply_data(Call& call, Product product, const Tensor& data, int64_t rows);
 
-// The step's result, with the bias, scales, residual and activation that were fused into it.
+// In floats. Rows a multiple of 1 KiB apart would compete for a few cache sets.
+inline int64_t padded_stride(int64_t depth) { return depth + (depth % 256 == 0 ? 16 : 0); }
+
+// The step's result, with the bias, scales, residual, activation and widening that were fused into it.
 class Epilogue {
   public:
     Epilogue(Call& call, Shape shape, int64_t columns, bool channels_last);
@@ -48,8 +64,8 @@ class Epilogue {
   private:
     Call& call_;
     int64_t columns_;
+    bool residual_broadcasts_;
     Tensor result_, bias_, column_scales_, residual_;
-    bool residual_broadcasts_ = false;
 };
 
 }  // namespace narrowcast

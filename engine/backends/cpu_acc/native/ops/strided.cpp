@@ -40,10 +40,13 @@ void copy_run(DType dtype, const char* from, int64_t from_step, char* to, int64_
 
 void copy_block(const Call& call, DType dtype, const Shape& shape, const char* from,
                 const Shape& from_strides, char* to, const Shape& to_strides) {
-    const Walk<2> walk(shape, {from_strides, to_strides});
+    Walk<2> walk(shape, {from_strides, to_strides});
+    const auto across = walk.take_short_axis();
     const int64_t size = size_of(dtype);
     walk.each_run(call, [&](int64_t, int64_t count, const Walk<2>::Offsets& offsets) {
-        copy_run(dtype, from + offsets[0] * size, walk.step(0), to + offsets[1] * size, walk.step(1), count);
+        for (int64_t index = 0; index < across.size; ++index)
+            copy_run(dtype, from + (offsets[0] + index * across.strides[0]) * size, walk.step(0),
+                     to + (offsets[1] + index * across.strides[1]) * size, walk.step(1), count);
     });
 }
 

@@ -16,6 +16,11 @@ class Walk {
   public:
     using Offsets = std::array<int64_t, N>;
 
+    struct Axis {
+        int64_t size;
+        Offsets strides;
+    };
+
     Walk(const Shape& shape, const std::array<Shape, N>& strides) : size_(volume(shape)) {
         // Innermost first. Neighbours that every operand crosses evenly become one axis.
         for (size_t axis = shape.size(); axis-- > 0;) {
@@ -36,6 +41,17 @@ class Walk {
 
     // The distance between an operand's elements within a run.
     int64_t step(size_t operand) const { return axes_[0].strides[operand]; }
+
+    // Leaves the innermost axis to the caller if it is too short to be worth a run. Else returns one of
+    // size 1.
+    Axis take_short_axis() {
+        const Axis innermost = axes_[0];
+        if (size_ == 0 || axes_.size() < 2 || innermost.size > 8 || innermost.size >= axes_[1].size)
+            return {1, {}};
+        axes_.erase(axes_.begin());
+        size_ /= innermost.size;
+        return innermost;
+    }
 
     // Calls body(position, count, offsets) for each run; `position` counts elements from the start.
     template <class Body>
@@ -67,11 +83,6 @@ class Walk {
     }
 
   private:
-    struct Axis {
-        int64_t size;
-        Offsets strides;
-    };
-
     Offsets origin_of(int64_t line) const {
         Offsets origin{};
         for (size_t axis = 1; axis < axes_.size(); line /= axes_[axis++].size)

@@ -24,6 +24,7 @@ struct Window {
     Window(const Call& call, const Shape& input);
 
     Shape output_shape(int64_t output_channels) const;
+    bool is_padded() const { return y.padded() != y.in || x.padded() != x.in; }
     int64_t pixels() const { return batch * y.out * x.out; }
 
     bool flat;

@@ -1,62 +1,96 @@
-// Turns a tile of sums into outputs: scales, bias, residual, activation, and rounding after each stage.
+// Turns rows of sums into outputs: scales, bias, residual, activation, and rounding after each stage.
 #pragma once
 
 #include "simd/rows.h"
+#include "simd/tiles.h"
 
 namespace narrowcast {
 namespace {
 
-template <class Format, bool kWholePanel>
-bool finish(const Product& product, int64_t first_row, int64_t rows, int64_t first_column, float* tile) {
+// Shallow products spend as long here as in multiplying, so the usual cases have loops without choices.
+enum class Stages { Bias, BiasAndResidual, Any };
+
+template <class Format, Stages kStages>
+bool finish(const Product& product, int64_t first_row, int64_t rows, int64_t first_column, float* sums) {
     using Stored = typename Format::Stored;
-    const int64_t columns = kWholePanel ? kPanelWidth : product.columns - first_column;
-    const int64_t stride = product.out_stride, origin = first_row * stride + first_column;
-    const float *row_scales = product.row_scales, *scales = product.column_scales, *bias = product.bias;
+    constexpr bool kAny = kStages == Stages::Any;
+    const int64_t left = product.columns - first_column, stride = product.out_stride;
+    const int64_t origin = first_row * stride + first_column;
+    const float* row_scales = kAny ? product.row_scales : nullptr;
     const auto* residual = static_cast<const Stored*>(product.residual);
-    Stored* out = static_cast<Stored*>(product.out);
+    const bool has_residual = kAny ? residual != nullptr : kStages == Stages::BiasAndResidual;
+    const bool widens = kAny && product.widens;
+    void* out = product.out;
     // Relu commutes with rounding, so it needs no stage of its own.
     const Unary kind = product.activation.kind;
-    const bool has_stage = kind != Unary::Identity && kind != Unary::Relu;
+    const bool has_function = kind != Unary::Identity && kind != Unary::Relu;
     const Vec floor = splat(kind == Unary::Relu ? 0 : -kInfinity);
+    Vec scales[kVectors], bias[kVectors];
+    for (int v = 0; v < kVectors; ++v) {
+        const int64_t column = first_column + v * kLanes;
+        scales[v] = product.column_scales ? load(product.column_scales + column) : splat(1);
+        bias[v] = product.bias ? load(product.bias + column) : -Vec{};
+    }
 
-    Ints overflowed{};
-    const auto checked = [&](Vec x, int64_t lanes) __attribute__((always_inline)) {
-        overflowed |= Format::overflows(first_lanes(x, lanes, 0));
-        return x;
+    OverflowWatch<Format> watch;
+    const auto each_vector = [&](auto body) __attribute__((always_inline)) {
+        if (!kAny || left >= kPanelWidth) {
+            for (int64_t r = 0; r < rows; ++r) for_tile<1>(TILE_BODY(, v) { body(r, v, kLanes); });
+        } else {
+            for (int64_t r = 0; r < rows; ++r)
+                for_vectors(left, VECTOR_BODY(c, lanes) { body(r, c / kLanes, lanes); });
+        }
     };
-    for (int64_t r = 0; r < rows; ++r)
-        for_vectors(
-            columns, VECTOR_BODY(c, lanes) {
-                const int64_t place = origin + r * stride + c;
-                Vec x = load(tile + r * kPanelWidth + c);
-                if (row_scales) x *= row_scales[first_row + r];
-                if (scales) x *= load(scales + first_column + c);
-                if (bias) x += load(bias + first_column + c);
-                if (residual)
-                    x = Format::round(checked(x, lanes)) +
-                        Format::widen(load<typename Format::Packed>(residual + place, lanes));
-                x = at_least(checked(x, lanes), floor);
-                if (has_stage)
-                    store(Format::round(x), tile + r * kPanelWidth + c);
-                else
-                    store(Format::narrow(x), out + place, lanes);
-            });
-    if (!has_stage) return any_lane(overflowed);
+#define EACH_VECTOR(...)                                              \
+    each_vector([&](int64_t r, int v, [[maybe_unused]] int64_t lanes) \
+                    __attribute__((always_inline)) { __VA_ARGS__; })
+    const auto sum = [&](int64_t r, int v) { return sums + r * kPanelWidth + v * kLanes; };
+    const auto place = [&](int64_t r, int v) { return origin + r * stride + v * kLanes; };
+    const auto linear = [&](int64_t r, int v, int64_t lanes) __attribute__((always_inline)) {
+        Vec x = load(sum(r, v));
+        if (row_scales) x *= row_scales[first_row + r];
+        x = kAny ? x * scales[v] + bias[v] : x + bias[v];
+        if (has_residual)
+            x = Format::round(watch.see(x, lanes)) +
+                Format::widen(load<typename Format::Packed>(residual + place(r, v), lanes));
+        return watch.see(x, lanes);
+    };
+    const auto write = [&](Vec x, int64_t r, int v, int64_t lanes) __attribute__((always_inline)) {
+        if (widens)
+            store(Format::round(x), static_cast<float*>(out) + place(r, v), lanes);
+        else
+            store(Format::narrow(x), static_cast<Stored*>(out) + place(r, v), lanes);
+    };
 
-    unary(product.activation, tile, tile, rows * kPanelWidth);
-    for (int64_t r = 0; r < rows; ++r)
-        for_vectors(
-            columns, VECTOR_BODY(c, lanes) {
-                store(Format::narrow(checked(load(tile + r * kPanelWidth + c), lanes)),
-                      out + origin + r * stride + c, lanes);
-            });
-    return any_lane(overflowed);
+    if (has_function) {
+        EACH_VECTOR(store(Format::round(linear(r, v, lanes)), sum(r, v)));
+        unary(product.activation, sums, sums, rows * kPanelWidth);
+        EACH_VECTOR(write(watch.see(load(sum(r, v)), lanes), r, v, lanes));
+    } else {
+        EACH_VECTOR(write(at_least(linear(r, v, lanes), floor), r, v, lanes));
+    }
+#undef EACH_VECTOR
+    return watch.overflowed();
 }
 
 ALWAYS_INLINE auto finisher(const Product& product, int64_t first_column) {
     return with_format(product.dtype, [&]<class Format>(Format) {
-        return first_column + kPanelWidth <= product.columns ? finish<Format, true> : finish<Format, false>;
+        if (product.row_scales || product.column_scales || product.widens ||
+            first_column + kPanelWidth > product.columns)
+            return finish<Format, Stages::Any>;
+        return product.residual ? finish<Format, Stages::BiasAndResidual> : finish<Format, Stages::Bias>;
     });
+}
+
+// Fetches the lines that finishing these rows will touch, so that the wait is spent multiplying.
+ALWAYS_INLINE void prefetch_outputs(const Product& product, int64_t first_row, int64_t rows,
+                                    int64_t first_column) {
+    const int64_t size = product.dtype == DType::Float32 ? 4 : 2, out_size = product.widens ? 4 : size;
+    for (int64_t row = first_row; row < first_row + rows; ++row) {
+        const int64_t place = row * product.out_stride + first_column;
+        __builtin_prefetch(static_cast<char*>(product.out) + place * out_size, 1);
+        if (product.residual) __builtin_prefetch(static_cast<const char*>(product.residual) + place * size);
+    }
 }
 
 }  // namespace

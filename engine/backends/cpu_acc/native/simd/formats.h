@@ -12,13 +12,8 @@ struct Float32 {
     static ALWAYS_INLINE Vec widen(Vec x) { return x; }
     static ALWAYS_INLINE Vec narrow(Vec x) { return x; }
     static ALWAYS_INLINE Vec round(Vec x) { return x; }
-    static ALWAYS_INLINE Ints overflows(Vec) { return Ints{}; }
+    static constexpr float kOverflowsFrom = kInfinity;
 };
-
-ALWAYS_INLINE Ints finite_from(Vec x, float limit) {
-    const Vec size = magnitude(x);
-    return (size >= limit) & (size < kInfinity);
-}
 
 ALWAYS_INLINE Bits extend(Halves x) {
 #if defined(__AVX512F__)
@@ -68,23 +63,42 @@ struct Float16 {
     }
 #endif
     static ALWAYS_INLINE Vec round(Vec x) { return widen(narrow(x)); }
-    static ALWAYS_INLINE Ints overflows(Vec x) { return finite_from(x, 65520.0f); }
+    static constexpr float kOverflowsFrom = 65520.0f;
 };
 
 struct BFloat16 {
     using Stored = uint16_t;
     using Packed = Halves;
     static ALWAYS_INLINE Vec widen(Halves x) { return Vec(extend(x) << 16); }
-    static ALWAYS_INLINE Halves narrow(Vec x) {
-        return __builtin_convertvector(Bits(round(x)) >> 16, Halves);
-    }
+    static ALWAYS_INLINE Halves narrow(Vec x) { return Halves(shorten(Ints(round(x)) >> 16)); }
 
     static ALWAYS_INLINE Vec round(Vec x) {
         const Bits bits = Bits(x);
         // A NaN is made quiet instead, since a carry could turn it into infinity or zero.
         return Vec((x != x ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000);
     }
-    static ALWAYS_INLINE Ints overflows(Vec x) { return finite_from(x, 0x1.ffp127f); }
+    static constexpr float kOverflowsFrom = 0x1.ffp127f;
+};
+
+// Notes whether any finite value that it saw becomes infinite in the format.
+template <class Format>
+class OverflowWatch {
+  public:
+    ALWAYS_INLINE Vec see(Vec x, int64_t lanes = kLanes) {
+        const Ints size = rank(magnitude(first_lanes(x, lanes, 0)));
+        largest_ = size > largest_ ? size : largest_;
+        return x;
+    }
+    ALWAYS_INLINE bool overflowed() const {
+        return Format::kOverflowsFrom < kInfinity &&
+               any_lane(largest_ >= rank(splat(Format::kOverflowsFrom)));
+    }
+
+  private:
+    // Keeps the order of finite sizes, and wraps infinity and NaN round to below them.
+    static ALWAYS_INLINE Ints rank(Vec size) { return Ints(Bits(size) + 0x00800000); }
+
+    Ints largest_{};
 };
 
 template <class Body>

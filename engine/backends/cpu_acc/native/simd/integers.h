@@ -171,34 +171,37 @@ struct IntegerTiles {
 
 float quantize(const float* in, bool asymmetric, QuantizedRow& out, int64_t count) {
     constexpr float kRounder = 0x1.8p23f;  // Adding it rounds to even and leaves the integer in the low bits.
-    Vec above{}, below{};
-    Ints not_finite{};
+    // Floats of one sign order as their bits do, with infinity and NaN last.
+    Ints most_positive{};
+    Bits most_negative = Bits(-Vec{});
     for_vectors(
         count, VECTOR_BODY(i, lanes) {
-            const Vec x = load(in + i, lanes);
-            above = at_least(above, x);
-            below = at_least(below, -x);
-            not_finite |= ~(magnitude(x) < kInfinity);
+            const Bits x = load<Bits>(in + i, lanes);
+            most_positive = Ints(x) > most_positive ? Ints(x) : most_positive;
+            most_negative = x > most_negative ? x : most_negative;
         });
+    const Vec above = Vec(most_positive), below = magnitude(Vec(most_negative));
+    const bool is_finite = !any_lane(~((above < kInfinity) & (below < kInfinity)));
     const float high = largest_lane(above), low = largest_lane(below);
     const float scale = asymmetric ? (high + low) / 255.0f : (high > low ? high : low) / 127.0f;
-    const int64_t written = any_lane(not_finite) || scale == 0 ? 0 : count;
+    const int64_t written = is_finite && scale != 0 ? count : 0;
     const float lowest = asymmetric ? (kRounder - low / scale) - kRounder : -127.0f;
     const float highest = asymmetric ? lowest + 255.0f : 127.0f;
     int16_t* steps = out.steps;
-    Vec totals{};
+    Ints totals{};
     for_vectors(
         written, VECTOR_BODY(i, lanes) {
             const Vec exact = at_most(at_least(load(in + i, lanes) / scale, splat(lowest)), splat(highest));
-            const Vec shifted = exact + kRounder;
-            totals += shifted - kRounder;
-            store(__builtin_convertvector(Ints(shifted), Shorts), steps + i, lanes);
+            const Ints whole = Ints(exact + kRounder) - Ints(splat(kRounder));
+            totals += whole;
+            store(shorten(whole), steps + i, lanes);
         });
     const int64_t padded = (count + kDepthBlock - 1) / kDepthBlock * kDepthBlock;
     __builtin_memset(steps + written, 0, (padded - written) * sizeof(int16_t));
-    out.sum = int32_t(sum_of_lanes(totals));  // Exact: the deepest row's is under 2^24.
+    out.sum = 0;
+    for (int lane = 0; lane < kLanes; ++lane) out.sum += totals[lane];
     out.has_bytes = split_into_bytes(out, padded);
-    return any_lane(not_finite) ? __builtin_nanf("") : scale;
+    return is_finite ? scale : __builtin_nanf("");
 }
 
 }  // namespace

@@ -84,18 +84,25 @@ bool multiply_panel(const Product& product, int64_t row, int64_t end_row, int64_
     const int64_t depth = product.taps * product.depth, panel_bytes = depth * Tiles::kBytesPerDepth;
     const char* panel = static_cast<const char*>(product.panels) + panel_index * panel_bytes;
     const int64_t first_column = panel_index * kPanelWidth;
-    const auto finish_tile = finisher(product, first_column);
+    const auto finish_rows = finisher(product, first_column);
 
     const Tiling<Tiles> tiling(end_row - row);
     Lookahead ahead(panel + panel_bytes, panel_bytes, tiling.count, depth / Tiles::kDepthPerStep);
 
+    constexpr int kTilesPerFinish = 4;
     bool overflowed = false;
-    alignas(64) float tile[Tiles::kMostRows * kPanelWidth];
-    for (int64_t index = 0; index < tiling.count; ++index, ahead.next_tile()) {
-        const int64_t rows = tiling.rows(index);
-        accumulate_rows<Tiles>(rows, product, row, panel, ahead, tile);
-        overflowed |= finish_tile(product, row, rows, first_column, tile);
-        row += rows;
+    alignas(64) float sums[kTilesPerFinish * Tiles::kMostRows * kPanelWidth];
+    for (int64_t tile = 0; tile < tiling.count;) {
+        int64_t summed = 0;
+        do {
+            const int64_t rows = tiling.rows(tile);
+            prefetch_outputs(product, row + summed, rows, first_column);
+            accumulate_rows<Tiles>(rows, product, row + summed, panel, ahead, sums + summed * kPanelWidth);
+            summed += rows;
+            ahead.next_tile();
+        } while (++tile < tiling.count && tile % kTilesPerFinish != 0);
+        overflowed |= finish_rows(product, row, summed, first_column, sums);
+        row += summed;
     }
     return overflowed;
 }

@@ -8,7 +8,7 @@ namespace narrowcast {
 namespace {
 
 void widen(DType from, const void* in, float* out, int64_t count) {
-    with_format(from, [&]<class Format>(Format) {
+    with_format(from, [=]<class Format>(Format) {
         const auto* stored = static_cast<const typename Format::Stored*>(in);
         for_vectors(
             count, VECTOR_BODY(i, lanes) {
@@ -19,27 +19,25 @@ void widen(DType from, const void* in, float* out, int64_t count) {
 
 bool narrow(DType to, const float* in, void* out, int64_t count) {
     return with_format(to, [=]<class Format>(Format) {
-        Ints overflowed{};
+        OverflowWatch<Format> watch;
         for_vectors(
             count, VECTOR_BODY(i, lanes) {
-                const Vec x = load(in + i, lanes);
-                overflowed |= Format::overflows(x);
+                const Vec x = watch.see(load(in + i, lanes));
                 store(Format::narrow(x), static_cast<typename Format::Stored*>(out) + i, lanes);
             });
-        return any_lane(overflowed);
+        return watch.overflowed();
     });
 }
 
 bool round_through(DType through, const float* in, float* out, int64_t count) {
     return with_format(through, [=]<class Format>(Format) {
-        Ints overflowed{};
+        OverflowWatch<Format> watch;
         for_vectors(
             count, VECTOR_BODY(i, lanes) {
-                const Vec x = load(in + i, lanes);
-                overflowed |= Format::overflows(x);
+                const Vec x = watch.see(load(in + i, lanes));
                 store(Format::round(x), out + i, lanes);
             });
-        return any_lane(overflowed);
+        return watch.overflowed();
     });
 }
 
@@ -71,22 +69,28 @@ void binary(Binary function, const float* left, const float* right, float* out, 
 
 void pool(bool largest, DType dtype, const void* in, const int64_t* offsets, int64_t runs, float divisor,
           void* out, int64_t count) {
-    with_format(dtype, [&]<class Format>(Format) {
+    with_format(dtype, [=]<class Format>(Format) {
         using Stored = typename Format::Stored;
-        for_vectors(
-            count, VECTOR_BODY(i, lanes) {
-                Vec peak = splat(-kInfinity), total{};
-                Ints not_a_number{};
-                for (int64_t run = 0; run < runs; ++run) {
+        // Several vectors at a time, so that their chains overlap.
+        const auto reduce = [=]<int kCount>(int64_t first, int64_t lanes) __attribute__((always_inline)) {
+            Vec results[kCount];
+            Ints not_a_number[kCount] = {};
+            for (Vec& result : results) result = splat(largest ? -kInfinity : 0);
+            for (int64_t run = 0; run < runs; ++run)
+                for (int v = 0; v < kCount; ++v) {
                     const Vec x = Format::widen(load<typename Format::Packed>(
-                        static_cast<const Stored*>(in) + offsets[run] + i, lanes));
-                    peak = at_least(peak, x);
-                    not_a_number |= x != x;
-                    total += x;
+                        static_cast<const Stored*>(in) + offsets[run] + first + v * kLanes, lanes));
+                    results[v] = largest ? at_least(results[v], x) : results[v] + x;
+                    if (largest) not_a_number[v] |= x != x;
                 }
-                store(Format::narrow(largest ? Vec(Ints(peak) | not_a_number) : total / divisor),
-                      static_cast<Stored*>(out) + i, lanes);
-            });
+            for (int v = 0; v < kCount; ++v)
+                store(
+                    Format::narrow(largest ? Vec(Ints(results[v]) | not_a_number[v]) : results[v] / divisor),
+                    static_cast<Stored*>(out) + first + v * kLanes, lanes);
+        };
+        int64_t done = 0;
+        for (; done + 4 * kLanes <= count; done += 4 * kLanes) reduce.template operator()<4>(done, kLanes);
+        for_vectors(count - done, VECTOR_BODY(i, lanes) { reduce.template operator()<1>(done + i, lanes); });
     });
 }
 

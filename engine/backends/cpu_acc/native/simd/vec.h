@@ -113,6 +113,16 @@ ALWAYS_INLINE Vec square_root(Vec x) {
     return x;
 }
 
+// Each lane must fit.
+ALWAYS_INLINE Shorts shorten(Ints x) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    return Shorts(
+        _mm_packs_epi32(_mm256_castsi256_si128(__m256i(x)), _mm256_extracti128_si256(__m256i(x), 1)));
+#else
+    return __builtin_convertvector(x, Shorts);
+#endif
+}
+
 // The dot product of each lane's pair of int16. Unlike x86's byte multiply, it cannot saturate.
 ALWAYS_INLINE Ints dot_pairs(Ints left, Ints right) {
 #if defined(__AVX512F__)
