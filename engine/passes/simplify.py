@@ -3,6 +3,7 @@
 from engine.graph import Graph
 from engine.passes.attention import match_attention
 from engine.passes.conv_folding import match_batch_norm_after_conv, match_pad_before_conv
+from engine.passes.early_selection import select_early
 from engine.passes.folding import fold
 from engine.passes.fully_connected import match_fully_connected
 from engine.passes.gelu import match_gelu
@@ -26,4 +27,4 @@ def simplify(graph: Graph) -> Graph:
     graph = fold(graph)
     for matcher in _MATCHERS:
         graph = rewrite(graph, matcher)
-    return graph
+    return select_early(graph)
