@@ -106,8 +106,12 @@ struct Kernels {
     float (*sum)(const float* in, int64_t count);
     void (*layer_norm)(const float* in, const float* scale, const float* bias, float epsilon, float* out,
                        int64_t count);
-    // Returns false when the result is NaN, as it is for a row that is masked whole with -inf.
-    bool (*softmax)(const float* in, float* out, int64_t count);
+    void (*softmax)(const float* in, float* out, int64_t count);
+    // Softmax's first two stages. One writes in * scale + mask, and returns the largest; the mask may be
+    // null.
+    float (*peak)(const float* in, float scale, const float* mask, float* out, int64_t count);
+    // The other turns each value into exp(value - shift), and returns their sum.
+    float (*exponentials)(float* values, float shift, int64_t count);
     // Returns the size of a step. Steps span +-127; if `asymmetric`, 255 of them span the row and zero.
     float (*quantize)(const float* in, bool asymmetric, QuantizedRow& out, int64_t count);
     // Writes `rows` (at most kPanelWidth) rows of `depth` elements as the columns of one float32 panel.

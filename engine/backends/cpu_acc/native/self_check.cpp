@@ -63,7 +63,9 @@ void exercise_rows(const Kernels& kernels, Floats& results) {
     for (const bool largest : {false, true})
         kernels.pool(largest, DType::Float32, in.data(), offsets, 2, 2, out.data(), kCount), keep();
     kernels.layer_norm(in.data(), &in[1], &in[2], 1e-5f, out.data(), kCount), keep();
-    results.push_back(kernels.softmax(in.data(), out.data(), kCount)), keep();
+    kernels.softmax(in.data(), out.data(), kCount), keep();
+    results.push_back(kernels.peak(in.data(), 0.5f, &in[1], out.data(), kCount)), keep();
+    results.push_back(kernels.exponentials(out.data(), 3, kCount)), keep();
     for (const bool asymmetric : {false, true}) {
         QuantizedRows quantized(1, kCount);
         results.push_back(kernels.quantize(in.data(), asymmetric, quantized.rows[0], kCount));

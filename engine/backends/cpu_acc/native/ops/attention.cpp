@@ -1,4 +1,6 @@
 // softmax(query x key * scale + mask) x value, a few rows at a time, so that scores never leave the cache.
+#include <cmath>
+
 #include "ops/operators.h"
 #include "ops/product.h"
 
@@ -65,8 +67,7 @@ void attention(Call& call) {
     const Tensor weights = call.scratch_per_thread(kQueryBlock * score_stride);
     const Tensor scratch = call.scratch_per_thread(
         std::max({packing_scratch(depth, keys), packing_scratch(keys, width), kQueryBlock * depth}));
-    const Tensor scales = call.allocate(DType::Float32, {kQueryBlock});
-    std::fill_n(scales.as<float>(), kQueryBlock, call.number("scale"));
+    const float scale = call.number("scale");
     const bool zeroes_nan = call.integer("zeroes_nan");
 
     const double cost = double(stacks) * double(queries + 16) * double(keys) * double(depth + width) / 4;
@@ -76,11 +77,13 @@ void attention(Call& call) {
         pack_panels(call, key.matrix(batch, head, depth, keys), row_of(key_panels, thread), buffer);
         pack_panels(call, value.matrix(batch, head, keys, width), row_of(value_panels, thread), buffer);
 
+        // The weights are left unnormalised, and each row of the result is divided by their sum.
+        float peaks[kQueryBlock], inverse_sums[kQueryBlock];
         Product scoring, mixing;
+        mixing.row_scales = inverse_sums;
         scoring.rows = buffer;
         scoring.row_stride = scoring.depth = depth;
         scoring.panels = row_of(key_panels, thread);
-        scoring.row_scales = scales.as<float>();
         scoring.out = row_of(weights, thread);
         mixing.rows = row_of(weights, thread);
         mixing.row_stride = scoring.columns = scoring.out_stride = score_stride;
@@ -98,13 +101,18 @@ void attention(Call& call) {
             for (int64_t row = 0; row < count; ++row)
                 read_row(call, query_rows, first + row, buffer + row * depth);
             multiply_here(call, scoring, count);
+            const auto line = [&](int64_t row) { return row_of(weights, thread) + row * score_stride; };
             for (int64_t row = 0; row < count; ++row) {
-                float* line = row_of(weights, thread) + row * score_stride;
-                if (masked) {
-                    if (row == 0 || mask_rows.row_stride != 0) read_row(call, mask_rows, first + row, buffer);
-                    call.kernels.binary(Binary::Add, line, buffer, line, keys);
-                }
-                if (!call.kernels.softmax(line, line, keys) && zeroes_nan) std::fill_n(line, keys, 0.0f);
+                if (masked && (row == 0 || mask_rows.row_stride != 0))
+                    read_row(call, mask_rows, first + row, buffer);
+                peaks[row] = call.kernels.peak(line(row), scale, masked ? buffer : nullptr, line(row), keys);
+            }
+            for (int64_t row = 0; row < count; ++row) {
+                const float sum = call.kernels.exponentials(line(row), peaks[row], keys);
+                // The sum is NaN for a row that is masked whole with -inf, and zero without keys.
+                const bool is_empty = sum == 0 || (zeroes_nan && std::isnan(sum));
+                if (is_empty) std::fill_n(line(row), keys, 0.0f);
+                inverse_sums[row] = is_empty ? 1 : 1 / sum;
             }
             mixing.out = result.at(batch * out_strides[0] + head * out_strides[1] + first * out_strides[2]);
             multiply_here(call, mixing, count);

@@ -64,7 +64,7 @@ void softmax(Call& call) {
         return gathered(call, tensor, permuted(tensor.shape, order), permuted(tensor.strides(), order));
     };
     call.set_output(swapped(map_rows(call, swapped(input), length, [&](const float* in, float* out) {
-        kLogarithm ? log_softmax_row(in, out, length) : void(call.kernels.softmax(in, out, length));
+        kLogarithm ? log_softmax_row(in, out, length) : call.kernels.softmax(in, out, length);
     })));
 }
 

@@ -126,22 +126,33 @@ void layer_norm(const float* in, const float* scale, const float* bias, float ep
         });
 }
 
-bool softmax(const float* in, float* out, int64_t count) {
-    Vec peaks = splat(-kInfinity);
+float peak(const float* in, float scale, const float* mask, float* out, int64_t count) {
+    // Two chains, which hides the comparison's latency.
+    Vec peaks = splat(-kInfinity), others = peaks;
     for_vectors(
         count, VECTOR_BODY(i, lanes) {
-            peaks = at_least(peaks, first_lanes(load(in + i, lanes), lanes, -kInfinity));
+            const Vec x =
+                mask ? load(in + i, lanes) * scale + load(mask + i, lanes) : load(in + i, lanes) * scale;
+            store(x, out + i, lanes);
+            const Vec higher = at_least(others, first_lanes(x, lanes, -kInfinity));
+            others = peaks;
+            peaks = higher;
         });
-    const float peak = largest_lane(peaks);
-    const float total = sum_terms(
+    return largest_lane(at_least(peaks, others));
+}
+
+float exponentials(float* values, float shift, int64_t count) {
+    return sum_terms(
         count, VECTOR_BODY(i, lanes) {
-            const Vec weight = exponential_of_negative(load(in + i, lanes) - peak);
-            store(weight, out + i, lanes);
+            const Vec weight = exponential_of_negative(load(values + i, lanes) - shift);
+            store(weight, values + i, lanes);
             return weight;
         });
-    const float inverse = 1.0f / total;
+}
+
+void softmax(const float* in, float* out, int64_t count) {
+    const float inverse = 1.0f / exponentials(out, peak(in, 1, nullptr, out, count), count);
     for_vectors(count, VECTOR_BODY(i, lanes) { store(load(out + i, lanes) * inverse, out + i, lanes); });
-    return total == total;
 }
 
 void transpose_to_panel(const float* in, int64_t stride, int64_t rows, int64_t depth, float* panel) {

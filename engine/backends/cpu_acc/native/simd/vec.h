@@ -86,16 +86,24 @@ ALWAYS_INLINE Vec first_lanes(Vec x, int64_t count, float others) {
     return lane < int32_t(count) ? x : splat(others);
 }
 
+// Combines each lane with the one half a vector away, then a quarter, and so on.
+template <int kDistance = kLanes / 2, class Combine>
+ALWAYS_INLINE float across_lanes(Vec x, Combine combine) {
+    Vec other;
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes; ++i) other[i] = x[i ^ kDistance];
+    if constexpr (kDistance == 1)
+        return combine(x, other)[0];
+    else
+        return across_lanes<kDistance / 2>(combine(x, other), combine);
+}
+
 ALWAYS_INLINE float sum_of_lanes(Vec x) {
-    for (int half = kLanes / 2; half > 0; half /= 2)
-        for (int i = 0; i < half; ++i) x[i] += x[i + half];
-    return x[0];
+    return across_lanes(x, [](Vec a, Vec b) { return a + b; });
 }
 
 ALWAYS_INLINE float largest_lane(Vec x) {
-    float largest = x[0];
-    for (int i = 1; i < kLanes; ++i) largest = x[i] > largest ? x[i] : largest;
-    return largest;
+    return across_lanes(x, [](Vec a, Vec b) { return at_least(a, b); });
 }
 
 ALWAYS_INLINE bool any_lane(Ints mask) {
