@@ -158,6 +158,32 @@ def test_the_special_convolutions(isa, precision, image, filters, settings):
     assert distance(actual, expected) < 1e-6
 
 
+LOWEST = np.finfo(np.float32).min
+POSITIONS = np.arange(70)
+MASKS = {
+    "causal": np.where(POSITIONS[:, None] >= POSITIONS, 0, -np.inf),
+    "padding": np.where(np.reshape([3, 41], (2, 1, 1, 1)) > POSITIONS, 0, LOWEST),
+    "one sequence all padding": np.where(np.reshape([0, 17], (2, 1, 1, 1)) > POSITIONS, 0, LOWEST),
+    "a window": np.where(abs(POSITIONS[:, None] - POSITIONS) < 5, normal(70, 70), LOWEST),
+    "all hidden, the last least": np.where(POSITIONS < 69, LOWEST, -1e31),
+    "all hidden, nearly alike": np.where(POSITIONS < 9, -0.99e30, -1.01e30) * (POSITIONS != 3),
+    "by query": normal(70, 1),
+}
+
+
+@pytest.mark.parametrize("mask", MASKS)
+def test_attention_may_skip_the_keys_that_a_mask_hides(isa, mask):
+    model = Model()
+    query, key, value = (model.given(normal(2, 1, 70, 20, seed=seed)) for seed in range(3))
+    scores = model.MatMul(query, model.Transpose(key, perm=[0, 1, 3, 2]))
+    masked = model.Add(scores, model.given(MASKS[mask].astype(np.float32)))
+    proto = model.build(model.MatMul(model.Softmax(masked, axis=-1), value))
+    one, five = (optimize(proto, literal(**ON_ACC), threads=threads) for threads in (1, 5))
+    assert ops(one) == ["Attention"]
+    assert distance(one.run(model.feed), onnx_runtime(proto, model.feed)) < 2e-6
+    np.testing.assert_array_equal(only(one.run(model.feed)), only(five.run(model.feed)))
+
+
 def residual_block():
     model = Model()
     x = model.input("x", ["batch", 5, 20, 18])

@@ -72,6 +72,7 @@ struct Product {
     const void* panels = nullptr;
     DType weight_dtype = DType::Float32;
     int64_t columns = 0;
+    int64_t unused_depth = 0;  // Lines at the end of each panel that this product leaves out.
 
     // Per-column arrays must be readable up to a whole panel.
     const float* row_scales = nullptr;

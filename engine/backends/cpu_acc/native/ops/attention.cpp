@@ -31,6 +31,31 @@ struct Stack {
     Shape shape, strides;
 };
 
+// The keys from here on weigh exactly nothing in this row: causal masks and padding end so.
+int64_t attended_keys(const float* mask, int64_t keys) {
+    constexpr float kHidden = -1e30f, kVisible = -1e20f;
+    int64_t end = keys;
+    while (end > 0 && mask[end - 1] <= kHidden) --end;
+    // If the whole row is pushed down, it is the differences that count.
+    return end > 0 && mask[end - 1] > kVisible ? end : keys;
+}
+
+// For each row of the mask, in order.
+Tensor attended_keys_by_row(Call& call, const Stack& mask, int64_t keys) {
+    const Tensor counts = call.allocate(DType::Int64, {mask.shape[0], mask.shape[1], mask.shape[2]});
+    const Tensor scratch = call.scratch_per_thread(keys);
+    call.parallel_ranges(counts.size(), keys, [&](int64_t first, int64_t end, int thread) {
+        for (int64_t row = first; row < end; ++row) {
+            const int64_t matrix = row / mask.shape[2];
+            const Matrix rows =
+                mask.matrix(matrix / mask.shape[1], matrix % mask.shape[1], mask.shape[2], keys);
+            read_row(call, rows, row % mask.shape[2], row_of(scratch, thread));
+            counts.as<int64_t>()[row] = attended_keys(row_of(scratch, thread), keys);
+        }
+    });
+    return counts;
+}
+
 void attention(Call& call) {
     const Stack query(call.input(0), call.integers("query_order")),
         key(call.input(1), call.integers("key_order"));
@@ -68,6 +93,8 @@ void attention(Call& call) {
     const Tensor scratch = call.scratch_per_thread(
         std::max({packing_scratch(depth, keys), packing_scratch(keys, width), kQueryBlock * depth}));
     const float scale = call.number("scale");
+    const Tensor attended = masked ? attended_keys_by_row(call, mask, keys) : Tensor();
+    const Shape attended_strides = masked ? attended.strides_within({scores[0], heads, queries}) : Shape();
     const bool zeroes_nan = call.integer("zeroes_nan");
 
     const double cost = double(stacks) * double(queries + 16) * double(keys) * double(depth + width) / 4;
@@ -80,38 +107,48 @@ void attention(Call& call) {
         // The weights are left unnormalised, and each row of the result is divided by their sum.
         float peaks[kQueryBlock], inverse_sums[kQueryBlock];
         Product scoring, mixing;
-        mixing.row_scales = inverse_sums;
         scoring.rows = buffer;
         scoring.row_stride = scoring.depth = depth;
         scoring.panels = row_of(key_panels, thread);
         scoring.out = row_of(weights, thread);
         mixing.rows = row_of(weights, thread);
-        mixing.row_stride = scoring.columns = scoring.out_stride = score_stride;
-        mixing.depth = keys;
+        mixing.row_stride = scoring.out_stride = score_stride;
+        mixing.row_scales = inverse_sums;
         mixing.panels = row_of(value_panels, thread);
         mixing.columns = width;
         mixing.dtype = result.dtype;
         mixing.out_stride = out_strides[2];
 
         const Matrix query_rows = query.matrix(batch, head, queries, depth);
-        const Matrix mask_rows = mask.matrix(batch, head, queries, keys);
-        const int64_t end = queries * (piece + 1) / pieces;
-        for (int64_t first = queries * piece / pieces; first < end; first += kQueryBlock) {
-            const int64_t count = std::min(kQueryBlock, end - first);
-            for (int64_t row = 0; row < count; ++row)
+        Matrix mask_rows = mask.matrix(batch, head, queries, keys);
+        const auto line = [&](int64_t row) { return row_of(weights, thread) + row * score_stride; };
+        // Pieces take turns with the blocks, since under a causal mask the later ones cost more.
+        for (int64_t first = piece * kQueryBlock; first < queries; first += pieces * kQueryBlock) {
+            const int64_t count = std::min(kQueryBlock, queries - first);
+            int64_t used = masked ? 0 : keys;
+            for (int64_t row = 0; row < count; ++row) {
                 read_row(call, query_rows, first + row, buffer + row * depth);
+                if (masked)
+                    used = std::max(
+                        used,
+                        attended.as<int64_t>()[batch * attended_strides[0] + head * attended_strides[1] +
+                                               (first + row) * attended_strides[2]]);
+            }
+            scoring.columns = round_up(used, kPanelWidth);
+            mixing.depth = mask_rows.columns = used;
+            mixing.unused_depth = keys - used;
+
             multiply_here(call, scoring, count);
-            const auto line = [&](int64_t row) { return row_of(weights, thread) + row * score_stride; };
             for (int64_t row = 0; row < count; ++row) {
                 if (masked && (row == 0 || mask_rows.row_stride != 0))
                     read_row(call, mask_rows, first + row, buffer);
-                peaks[row] = call.kernels.peak(line(row), scale, masked ? buffer : nullptr, line(row), keys);
+                peaks[row] = call.kernels.peak(line(row), scale, masked ? buffer : nullptr, line(row), used);
             }
             for (int64_t row = 0; row < count; ++row) {
-                const float sum = call.kernels.exponentials(line(row), peaks[row], keys);
+                const float sum = call.kernels.exponentials(line(row), peaks[row], used);
                 // The sum is NaN for a row that is masked whole with -inf, and zero without keys.
                 const bool is_empty = sum == 0 || (zeroes_nan && std::isnan(sum));
-                if (is_empty) std::fill_n(line(row), keys, 0.0f);
+                if (is_empty) std::fill_n(line(row), used, 0.0f);
                 inverse_sums[row] = is_empty ? 1 : 1 / sum;
             }
             mixing.out = result.at(batch * out_strides[0] + head * out_strides[1] + first * out_strides[2]);

@@ -86,8 +86,11 @@ ALWAYS_INLINE auto finisher(const Product& product, int64_t first_column) {
 ALWAYS_INLINE void prefetch_outputs(const Product& product, int64_t first_row, int64_t rows,
                                     int64_t first_column) {
     const int64_t size = product.dtype == DType::Float32 ? 4 : 2, out_size = product.widens ? 4 : size;
+    // If rows are not aligned, the first column's line was fetched for the panel before.
+    const int64_t end = first_column + kPanelWidth,
+                  last_column = (end < product.columns ? end : product.columns) - 1;
     for (int64_t row = first_row; row < first_row + rows; ++row) {
-        const int64_t place = row * product.out_stride + first_column;
+        const int64_t place = row * product.out_stride + last_column;
         __builtin_prefetch(static_cast<char*>(product.out) + place * out_size, 1);
         if (product.residual) __builtin_prefetch(static_cast<const char*>(product.residual) + place * size);
     }

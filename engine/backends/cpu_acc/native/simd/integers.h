@@ -99,9 +99,9 @@ ALWAYS_INLINE void multiply_bytes(const QuantizedRow* rows, int64_t depth, const
             weights[line][v] = load<Ints>(panel + k * kPanelWidth + line * kLineBytes + v * sizeof(Ints));
         });
         for_tile<kRows>(TILE_BODY(r, v) {
-            sums[r][v] += add_halves(dot_bytes(weights[0][v], splat_word(bytes[r] + k)) +
-                                     dot_bytes(weights[1][v], splat_word(bytes[r] + k + kLineDepth)));
-            keep_in_register(sums[r][v]);
+            add(add_halves(dot_bytes(weights[0][v], splat_word(bytes[r] + k)) +
+                           dot_bytes(weights[1][v], splat_word(bytes[r] + k + kLineDepth))),
+                sums[r][v]);
         });
     }
 #pragma GCC unroll 16
@@ -132,8 +132,7 @@ ALWAYS_INLINE void multiply_steps(const QuantizedRow* rows, int64_t depth, const
                 weights[v] = Ints(pair % 2 ? words >> 8 : words & 0xff);
             }
             for_tile<kRows>(TILE_BODY(r, v) {
-                sums[r][v] += Bits(dot_pairs(splat_word(steps[r] + block + 2 * pair), weights[v]));
-                keep_in_register(sums[r][v]);
+                add(Bits(dot_pairs(splat_word(steps[r] + block + 2 * pair), weights[v])), sums[r][v]);
             });
         }
     }

@@ -57,10 +57,7 @@ struct FloatTiles {
         const auto add_line = [&](int64_t k, const char* from) __attribute__((always_inline)) {
             Vec weights[kVectors];
             Line::read(from, weights);
-            for_tile<kRows>(TILE_BODY(r, v) {
-                sums[r][v] += splat(rows[r][k]) * weights[v];
-                keep_in_register(sums[r][v]);
-            });
+            for_tile<kRows>(TILE_BODY(r, v) { multiply_add(splat(rows[r][k]), weights[v], sums[r][v]); });
         };
 
         Lookahead wanted = ahead;
@@ -81,7 +78,8 @@ struct FloatTiles {
 
 template <class Tiles>
 bool multiply_panel(const Product& product, int64_t row, int64_t end_row, int64_t panel_index) {
-    const int64_t depth = product.taps * product.depth, panel_bytes = depth * Tiles::kBytesPerDepth;
+    const int64_t depth = product.taps * product.depth,
+                  panel_bytes = (depth + product.unused_depth) * Tiles::kBytesPerDepth;
     const char* panel = static_cast<const char*>(product.panels) + panel_index * panel_bytes;
     const int64_t first_column = panel_index * kPanelWidth;
     const auto finish_rows = finisher(product, first_column);

@@ -141,13 +141,16 @@ float peak(const float* in, float scale, const float* mask, float* out, int64_t 
     return largest_lane(at_least(peaks, others));
 }
 
+// Summed in one chain, so that leaving out values that would weigh nothing changes no bit.
 float exponentials(float* values, float shift, int64_t count) {
-    return sum_terms(
+    Vec total{};
+    for_vectors(
         count, VECTOR_BODY(i, lanes) {
             const Vec weight = exponential_of_negative(load(values + i, lanes) - shift);
             store(weight, values + i, lanes);
-            return weight;
+            total += first_lanes(weight, lanes, 0);
         });
+    return sum_of_lanes(total);
 }
 
 void softmax(const float* in, float* out, int64_t count) {

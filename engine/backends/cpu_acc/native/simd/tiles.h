@@ -30,9 +30,17 @@ ALWAYS_INLINE void for_tile(Body body) {
 }
 #define TILE_BODY(row, vector) [&](int row, int vector) __attribute__((always_inline))
 
-// Left alone, GCC shuffles a tile's sums between registers, and spills some.
-template <class V>
-ALWAYS_INLINE void keep_in_register([[maybe_unused]] V& sum) {
+// These two keep each sum in a register of its own. Left alone, GCC moves sums about and spills some.
+ALWAYS_INLINE void multiply_add(Vec left, Vec right, Vec& sum) {
+#if defined(__AVX2__)
+    asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(left), "v"(right));
+#else
+    sum += left * right;
+#endif
+}
+
+ALWAYS_INLINE void add(Bits term, Bits& sum) {
+    sum += term;
 #if defined(__AVX2__)
     asm volatile("" : "+v"(sum));
 #endif
