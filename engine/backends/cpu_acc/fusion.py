@@ -27,11 +27,22 @@ def fuse(
     hosts: dict[str, Layer] = {}
     by_last_layer: dict[str, Fused] = {}
 
+    def joins(fused: Fused, reader: Layer, op: str) -> bool:
+        is_free = reader.name in steps and reader.name not in hosts
+        return is_free and steps[reader.name].op == op and reader.dtypes == set(fused.host.writes)
+
     def follower(fused: Fused, op: str) -> Layer | None:
         reader = graph.sole_reader(fused.last.outputs[0])
-        if reader is None or reader.name not in steps or reader.name in hosts or steps[reader.name].op != op:
-            return None
-        return reader if reader.dtypes == set(fused.host.writes) else None
+        return reader if reader and joins(fused, reader, op) else None
+
+    def gate(fused: Fused) -> list[Layer]:
+        """The two layers of x * f(x), as exporters write SiLU."""
+        readers = graph.readers(result := fused.last.outputs[0])
+        if len(readers) != 2 or graph.is_result(result):
+            return []
+        function, product = readers
+        fits = joins(fused, function, "activation") and joins(fused, product, "mul")
+        return readers if fits and graph.sole_reader(function.outputs[0]) is product else []
 
     def widener(fused: Fused) -> Layer | None:
         reader = graph.sole_reader(fused.last.outputs[0])
@@ -48,10 +59,11 @@ def fuse(
             fused = Fused(replace(fused.step, inputs=[*fused.step.inputs[:RESIDUAL], residual]), layer, add)
             hosts[add.name] = layer
         if activation := follower(fused, "activation"):
-            own = steps[activation.name]
-            step = replace(fused.step, integers={**fused.step.integers, **own.integers}, numbers=own.numbers)
-            fused = Fused(step, layer, activation)
+            fused = Fused(_activated(fused.step, steps[activation.name]), layer, activation)
             hosts[activation.name] = layer
+        elif gating := gate(fused):
+            fused = Fused(_activated(fused.step, steps[gating[0].name], gates=1), layer, gating[1])
+            hosts |= {part.name: layer for part in gating}
         # A residual that broadcasts is added after the kernel, and so before any widening.
         if len(fused.step.inputs) <= RESIDUAL and (converter := widener(fused)):
             integers = {**fused.step.integers, "widens_from": DType[layer.writes[0]].value}
@@ -83,3 +95,9 @@ def fuse(
         if layer.name in by_last_layer or not (layer.name in hosts or layer.name in by_host)
     ]
     return running, hosts
+
+
+def _activated(product: Step, function: Step, **more: int) -> Step:
+    return replace(
+        product, integers={**product.integers, **function.integers, **more}, numbers=function.numbers
+    )

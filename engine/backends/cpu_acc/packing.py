@@ -34,6 +34,13 @@ def pack_filters(weights: Array, groups: int) -> Array:
     return aligned(np.stack([pack_panels(group.T) for group in filters]))
 
 
+def pack_taps(weights: Array) -> Array:
+    """Depthwise weights as [panel, tap, 16], in their own order whatever the dtype."""
+    taps = weights.reshape(len(weights), -1)
+    padded = np.concatenate([taps, np.zeros((-len(taps) % PANEL_WIDTH, taps.shape[1]), taps.dtype)])
+    return aligned(padded.reshape(-1, PANEL_WIDTH, taps.shape[1]).transpose(0, 2, 1))
+
+
 def spread_filters(weights: Array, spread: int, stride: int) -> Array:
     """Wider filters that compute `spread` neighbouring pixels at once: copy i is shifted by i strides."""
     *outer, width = weights.shape

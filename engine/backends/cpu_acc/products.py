@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from engine.backends.cpu_acc.packing import PANEL_WIDTH, pack_filters, pack_panels, spread_filters
+from engine.backends.cpu_acc.packing import PANEL_WIDTH, pack_filters, pack_panels, pack_taps, spread_filters
 from engine.backends.cpu_acc.steps import Prepared, Rule, Step, constant_input, require
 from engine.dtypes import SHORT_NAMES, Array
 from engine.graph import ATTENTION, BIAS, DATA, FULLY_CONNECTED, SCALES, WEIGHTS, Graph, Layer
@@ -71,10 +71,7 @@ def conv(layer: Layer, graph: Graph) -> Step:
     bias: str | Prepared = layer.input(BIAS)
     stride = layer.attributes.get("strides", [1])[-1]
     if groups > 1 and weights.shape[:2] == (groups, 1):
-        op, filters = (
-            "depthwise_conv",
-            Prepared(f"taps of {name}", lambda: weights.reshape(groups, -1).T.copy()),
-        )
+        op, filters = "depthwise_conv", Prepared(f"taps of {name}", lambda: pack_taps(weights))
     elif (spread := _spread(layer, graph, weights, stride)) > 1:
         op, settings["spread"] = "narrow_conv", spread
         filters = Prepared(
@@ -91,6 +88,28 @@ def conv(layer: Layer, graph: Graph) -> Step:
         settings,
         kernel=f"{op}_{SHORT_NAMES[layer.reads[WEIGHTS]]}",
     )
+
+
+def conv_transpose(layer: Layer, graph: Graph) -> Step:
+    weights, name = constant_input(layer, graph, WEIGHTS, "weights"), layer.inputs[WEIGHTS]
+    require(weights.ndim > 2 and weights.size, "its weights are malformed")
+    require(layer.attributes.get("group", 1) == 1, "its ConvTranspose has no groups")
+    window, spatial = _window(layer, weights.shape[2:]), weights.ndim - 2
+    require(
+        not window["padding"] and "output_shape" not in layer.attributes,
+        "its ConvTranspose needs explicit pads",
+    )
+    extra = layer.attributes.get("output_padding", [0] * spatial)
+    require(
+        len(extra) == spatial and all(0 <= size < _LARGEST_WINDOW_SETTING for size in extra),
+        "its window is malformed",
+    )
+    panels = Prepared(
+        f"transposed filters of {name}",
+        lambda: pack_panels(np.moveaxis(weights, 1, -1).reshape(len(weights), -1)),
+    )
+    settings = {**window, "output_padding": extra, "channels": len(weights), "columns": weights.shape[1]}
+    return Step("conv_transpose", [layer.inputs[DATA], panels, layer.input(BIAS)], settings)
 
 
 def _spread(layer: Layer, graph: Graph, weights: Array, stride: int) -> int:
@@ -146,6 +165,7 @@ RULES: dict[str, Rule] = {
     FULLY_CONNECTED: fully_connected,
     "AveragePool": pool,
     "Conv": conv,
+    "ConvTranspose": conv_transpose,
     "GlobalAveragePool": lambda layer, _: Step("global_average_pool", layer.inputs),
     "MatMul": lambda layer, _: Step("matmul", layer.inputs),
     "MaxPool": pool,

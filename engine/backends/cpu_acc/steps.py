@@ -3,7 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from engine.dtypes import Array
+import numpy as np
+
+from engine.dtypes import Array, convert
 from engine.graph import Graph, Layer
 
 RESIDUAL = 4
@@ -43,3 +45,8 @@ def require(condition: object, refusal: str) -> None:
 def constant_input(layer: Layer, graph: Graph, slot: int, role: str) -> Array:
     require(layer.input(slot) in graph.constants, f"its {layer.op} needs constant {role}")
     return graph.constants[layer.inputs[slot]]
+
+
+def filled(value: float | int | Array, dtype: str) -> Prepared:
+    array = convert(np.asarray(value).reshape(()), dtype)
+    return Prepared(f"{dtype} {array.tobytes().hex()}", lambda: array)

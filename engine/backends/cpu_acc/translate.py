@@ -8,9 +8,9 @@ from dataclasses import replace
 import numpy as np
 
 from engine import dtypes
-from engine.backends.cpu_acc import products
+from engine.backends.cpu_acc import images, products
 from engine.backends.cpu_acc._native import DType, Unary
-from engine.backends.cpu_acc.steps import Prepared, Refusal, Rule, Step, constant_input, require
+from engine.backends.cpu_acc.steps import Refusal, Rule, Step, constant_input, filled, require
 from engine.dtypes import FLOATS
 from engine.graph import Graph, Layer, Opaque
 
@@ -87,15 +87,10 @@ def _clip(layer: Layer, graph: Graph) -> Step:
     return _activation_step(layer, "Clip", bound(1, "min", -math.inf), bound(2, "max", math.inf))
 
 
-def _filled(value: float | int | dtypes.Array, dtype: str) -> Prepared:
-    array = dtypes.convert(np.asarray(value).reshape(()), dtype)
-    return Prepared(f"{dtype} {array.tobytes().hex()}", lambda: array)
-
-
 def _constant_of_shape(layer: Layer, graph: Graph) -> Step:
     value = np.asarray(layer.attributes.get("value", 0.0))
     require(value.size == 1, "its ConstantOfShape needs a single value")
-    return Step("constant_of_shape", [layer.inputs[0], _filled(value, layer.writes[0])])
+    return Step("constant_of_shape", [layer.inputs[0], filled(value, layer.writes[0])])
 
 
 def _layer_normalization(layer: Layer, graph: Graph) -> Step:
@@ -107,7 +102,7 @@ def _layer_normalization(layer: Layer, graph: Graph) -> Step:
             own_rank is not None and own_rank <= row_rank,
             "its LayerNormalization needs one scale for all rows",
         )
-    inputs = [*layer.inputs[:2], layer.input(2) or _filled(0, dtypes.FLOAT32)]
+    inputs = [*layer.inputs[:2], layer.input(2) or filled(0, dtypes.FLOAT32)]
     return Step("layer_norm", inputs, {"axis": axis}, {"epsilon": layer.attributes.get("epsilon", 1e-5)})
 
 
@@ -133,20 +128,6 @@ def _transpose(layer: Layer, graph: Graph) -> Step:
     return _direct(perm=None)(layer, graph)
 
 
-def _pad(layer: Layer, graph: Graph) -> Step:
-    require(layer.attributes.get("mode", "constant") == "constant", "its Pad only pads with a constant")
-    require(not layer.input(3), "its Pad takes no axes")
-    pads = layer.attributes.get("pads") or constant_input(layer, graph, 1, "pads").reshape(-1).tolist()
-    require(all(0 <= size < 2**31 for size in pads), "its Pad does not crop")
-    value = (
-        constant_input(layer, graph, 2, "values")
-        if layer.input(2)
-        else np.asarray(layer.attributes.get("value", 0))
-    )
-    require(value.size == 1, "its Pad needs a single value")
-    return Step("pad", [layer.inputs[0], _filled(value, layer.writes[0])], {"pads": pads})
-
-
 def _each(names: str, rule: Rule) -> dict[str, Rule]:
     return dict.fromkeys(names.split(), rule)
 
@@ -155,6 +136,7 @@ _reduction = _direct(axes=None, keepdims=1, noop_with_empty_axes=0)
 
 RULES: dict[str, Rule] = {
     **{kind: _only(FLOATS, rule) for kind, rule in products.RULES.items()},
+    **images.RULES,
     # Elementwise.
     **_each("Add Div Max Min Mul Sub Sum", _of_two),
     **_each("And Equal Greater GreaterOrEqual Less LessOrEqual Not Or Xor Cast Where", _direct()),
@@ -163,6 +145,7 @@ RULES: dict[str, Rule] = {
         "Abs Erf Exp Gelu HardSigmoid HardSwish LeakyRelu Neg Reciprocal Relu Sigmoid Sqrt Tanh",
         _only(FLOATS, _activation),
     ),
+    "PRelu": _only(FLOATS, _of_two),
     "Clip": _only(FLOATS, _clip),
     # Along axes.
     **_each("ReduceL2 ReduceMax ReduceMean ReduceMin", _only(FLOATS, _reduction)),
@@ -177,7 +160,6 @@ RULES: dict[str, Rule] = {
     "ConstantOfShape": _constant_of_shape,
     "Flatten": _direct(axis=1),
     "GatherND": _gather_nd,
-    "Pad": _pad,
     "Reshape": _direct(allowzero=0),
     "Shape": _direct(start=0, end=2**31),
     "Slice": _direct(starts=None, ends=None, axes=None),

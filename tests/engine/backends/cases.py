@@ -232,9 +232,54 @@ def pool(d, op):
     return getattr(d, op)(d.image(spatial, d.size(1)), **window, **extra)
 
 
-@case("GlobalAveragePool")
-def global_average_pool(d, op):
-    return d.GlobalAveragePool(d.image(d.pick(2, 1), d.pick(3, 16, 130)))
+@case("GlobalAveragePool GlobalMaxPool")
+def global_pool(d, op):
+    # The reference's GlobalMaxPool knows two spatial dimensions only.
+    return getattr(d, op)(d.image(d.pick(2, 1) if "Average" in op else 2, d.pick(3, 16, 130, 1100)))
+
+
+@case("BatchNormalization InstanceNormalization")
+def channel_normalization(d, op):
+    channels = d.size(1)
+    statistics = [d.values([channels]), d.values([channels], low=0.1)] * (op == "BatchNormalization")
+    image = d.image(d.pick(2, 1), channels)
+    return getattr(d, op)(image, d.values([channels]), d.values([channels]), *statistics)
+
+
+@case("PRelu")
+def parametric_relu(d, op):
+    channels = d.size(1)
+    return d.PRelu(d.image(2, channels), d.values(d.pick([channels, 1, 1], [1])))
+
+
+@case("ConvTranspose")
+def conv_transpose(d, op):
+    spatial, channels, filters = d.pick(2, 1), d.pick(3, 8), d.pick(2, 1, 17)
+    kernel, strides = ([d.pick(*choices) for _ in range(spatial)] for choices in ((3, 2), (2, 1, 3)))
+    return d.ConvTranspose(
+        d.image(spatial, channels),
+        d.values([channels, filters, *kernel]),
+        *[d.values([filters])] * d.pick(1, 0),
+        strides=strides,
+        pads=[d.pick(0, 1) for _ in kernel * 2],
+        output_padding=[d.pick(*range(stride)) for stride in strides],
+    )
+
+
+@case("Resize")
+def resize(d, op):
+    settings = d.pick(
+        {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}, {}, {"mode": "linear"}
+    )
+    return d.Resize(d.image(2, d.size(1)), "", np.float32([1, 1, d.pick(2, 3), d.pick(2, 1)]), **settings)
+
+
+@case("DepthToSpace")
+def depth_to_space(d, op):
+    side = d.pick(2, 3, 1)
+    return d.DepthToSpace(
+        d.image(2, side * side * d.pick(1, 3, 8)), blocksize=side, mode=d.pick("CRD", "DCR")
+    )
 
 
 @case("Shape Size")

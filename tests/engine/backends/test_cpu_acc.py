@@ -133,31 +133,6 @@ def test_the_integer_product_cannot_saturate(isa):
     np.testing.assert_allclose(result, np.tile(depth * signs, (7, 1)), rtol=1e-6)
 
 
-@pytest.mark.parametrize("precision", [{}, BF16, FP16 | {"scope": "weights"}])
-@pytest.mark.parametrize(
-    ("image", "filters", "settings"),
-    [
-        ((2, 32, 8, 8), (32, 3, 3), {"pads": [1, 1, 1, 1]}),  # Winograd's, down to the last.
-        ((3, 37, 13, 9), (41, 3, 3), {"pads": [2, 0, 1, 1]}),
-        ((1, 33, 5, 231), (48, 3, 3), {}),
-        ((2, 3, 9, 37), (1, 5, 5), {"pads": [2, 2, 2, 2]}),  # Spread over neighbouring pixels.
-        ((1, 8, 4, 41), (5, 3, 9), {"strides": [1, 3]}),
-        ((2, 1, 300), (1, 64), {"strides": [2], "auto_pad": "SAME_LOWER"}),
-    ],
-)
-def test_the_special_convolutions(isa, precision, image, filters, settings):
-    model = Model()
-    kernel = normal(filters[0], image[1], *filters[1:])
-    result = model.Conv(model.given(normal(*image)), kernel, normal(filters[0]), **settings)
-    shape = only(onnx_runtime(model.build(result), model.feed)).shape
-    proto = model.build(model.Relu(model.Add(result, model.given(normal(*shape)))))
-    actual, expected = (
-        optimize(proto, literal(**precision, backends=[name])).run(model.feed)
-        for name in ("CpuAcc", "CpuRef")
-    )
-    assert distance(actual, expected) < 1e-6
-
-
 LOWEST = np.finfo(np.float32).min
 POSITIONS = np.arange(70)
 MASKS = {

@@ -28,11 +28,12 @@ enum class Unary : uint8_t {
     Tanh
 };
 
-enum class Binary : uint8_t { Add, Sub, Mul, Div, Min, Max };
+enum class Binary : uint8_t { Add, Sub, Mul, Div, PRelu, Min, Max };
 
 struct Activation {
     Unary kind = Unary::Identity;
     float alpha = 0, beta = 0;
+    bool gates = false;  // In a product only: the function's result multiplies its argument, as in SiLU.
 };
 
 // Weights are packed in panels of this many columns, so that a product reads them as one stream.
@@ -88,7 +89,7 @@ struct Product {
 
 // Rows of 2x2 patches of a convolution's output, counted through the whole batch.
 struct Patches {
-    const float* transformed;  // The input of every patch, as 16 planes of [patch, channel].
+    const float* transformed;  // The input of these patches, as 16 planes of [patch, channel].
     int64_t plane;             // The distance between planes.
     int64_t height, width;     // Of one output image, in pixels.
     int64_t first_row, rows;
@@ -117,11 +118,19 @@ struct Kernels {
     float (*quantize)(const float* in, bool asymmetric, QuantizedRow& out, int64_t count);
     // Writes `rows` (at most kPanelWidth) rows of `depth` elements as the columns of one float32 panel.
     void (*transpose_to_panel)(const float* in, int64_t stride, int64_t rows, int64_t depth, float* panel);
+    // For elements of 2 or 4 bytes. Strides are in elements; `rows` and `columns` are those of `in`.
+    void (*transpose)(int64_t size, const void* in, int64_t in_stride, void* out, int64_t out_stride,
+                      int64_t rows, int64_t columns);
     bool (*multiply)(const Product& product, int64_t first_row, int64_t end_row, int64_t panel);
-    // Each column has its own filter: `panels` is float32 [tap, column], and a tap is one element per column.
-    bool (*multiply_depthwise)(const Product& product, int64_t first_row, int64_t end_row);
-    // Transforms the 4x4 pixels from `corner` on, whose lines lie `line` apart, into one entry of each plane.
-    void (*winograd_input)(const float* corner, int64_t line, int64_t channels, float* out, int64_t plane);
+    // Copies up to kPanelWidth elements, each `stride` apart, to consecutive lines of a float32 panel.
+    void (*widen_to_panel)(DType from, const void* in, int64_t stride, int64_t lines, int64_t columns,
+                           float* panel);
+    // Each column has its own filter. The rows are one panel of pixels, and `panels` is float32 [panel, tap,
+    // column].
+    bool (*multiply_depthwise)(const Product& product, int64_t rows, int64_t panel);
+    // Transforms a row of patches, each 4x4 pixels of the four lines, into consecutive entries of each plane.
+    void (*winograd_input)(const float* const lines[4], int64_t patches, int64_t channels, float* out,
+                           int64_t plane);
     // `depth` is the channel count. `scratch` holds 4 * depth + 20 * (patches + 1) panel lines.
     bool (*multiply_winograd)(const Product& product, const Patches& block, int64_t panel, float* scratch);
 };

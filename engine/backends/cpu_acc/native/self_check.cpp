@@ -74,6 +74,14 @@ void exercise_rows(const Kernels& kernels, Floats& results) {
     Floats panel(19 * kPanelWidth);
     kernels.transpose_to_panel(pattern(13 * 19).data(), 19, 13, 19, panel.data());
     append(results, panel);
+    kernels.widen_to_panel(DType::Float32, in.data(), 3, 19, 13, panel.data());
+    append(results, panel);
+    const Floats matrix = pattern(19 * 19);
+    for (const int64_t size : {2, 4}) {
+        kernels.transpose(size, matrix.data(), 19, panel.data(), 16, 16, 19);
+        if (size == 2) kernels.widen(DType::BFloat16, Floats(panel).data(), panel.data(), 16 * 19);
+        append(results, panel);
+    }
 }
 
 void exercise_products(const Kernels& kernels, Floats& results) {
@@ -93,7 +101,8 @@ void exercise_products(const Kernels& kernels, Floats& results) {
     };
 
     Floats planes(16 * kDepth), scratch((4 * kDepth + 40) * kPanelWidth);
-    kernels.winograd_input(values.data(), 4 * kDepth, kDepth, planes.data(), kDepth);
+    const float* lines[] = {&values[0], &values[90], &values[180], &values[270]};
+    kernels.winograd_input(lines, 1, kDepth, planes.data(), kDepth);
     for (const DType dtype : kFloatTypes) {
         kernels.narrow(product.weight_dtype = dtype, values.data(), weights.data(), std::ssize(values));
         multiply_every_height();
@@ -114,11 +123,12 @@ void exercise_products(const Kernels& kernels, Floats& results) {
         multiply_every_height();
     }
 
-    const int64_t offsets[] = {0, 40, 7};
+    const int64_t offsets[] = {0, 48, 16, 96, 32, 64, 80};
     product.panels = product.rows = values.data();
     product.row_offsets = product.tap_offsets = offsets;
     product.taps = 3;
-    kernels.multiply_depthwise(product, 0, 3), keep();
+    for (const int64_t panel : {0, 1})
+        kernels.multiply_depthwise(product, std::ssize(offsets), panel), keep();
 }
 
 }  // namespace

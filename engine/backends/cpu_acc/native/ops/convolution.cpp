@@ -8,6 +8,18 @@
 namespace narrowcast {
 namespace {
 
+// Line `y` of a padded image.
+void read_padded_line(const DataReader& read_data, const Window& window, int64_t image, int64_t y,
+                      float* out) {
+    const int64_t source = y - window.y.before, filled = window.x.in * window.channels;
+    float *const end = out + window.x.padded() * window.channels, *const start =
+                                                                      out + window.x.before * window.channels;
+    if (!window.y.inside(source)) return std::fill(out, end, 0.0f);
+    std::fill(out, start, 0.0f);
+    read_data((image * window.y.in + source) * filled, filled, start);
+    std::fill(start + filled, end, 0.0f);
+}
+
 // The data as float32 [batch, height, width, channels], with its padding written out.
 Tensor padded_image(Call& call, const Window& window) {
     const Tensor data = with_layout(call, call.input(kData), true);
@@ -17,19 +29,11 @@ Tensor padded_image(Call& call, const Window& window) {
 
     const Tensor image =
         call.allocate(DType::Float32, {window.batch, y.padded(), x.padded(), window.channels});
-    const int64_t line = x.padded() * window.channels, filled = x.in * window.channels;
+    const int64_t line = x.padded() * window.channels;
     call.parallel_ranges(window.batch * y.padded(), line, [&](int64_t first, int64_t end, int) {
-        for (int64_t row = first; row < end; ++row) {
-            float* out = image.as<float>() + row * line;
-            const int64_t source = row % y.padded() - y.before, margin = x.before * window.channels;
-            if (!y.inside(source)) {
-                std::fill_n(out, line, 0.0f);
-                continue;
-            }
-            std::fill_n(out, margin, 0.0f);
-            read_data((row / y.padded() * y.in + source) * filled, filled, out + margin);
-            std::fill(out + margin + filled, out + line, 0.0f);
-        }
+        for (int64_t row = first; row < end; ++row)
+            read_padded_line(read_data, window, row / y.padded(), row % y.padded(),
+                             image.as<float>() + row * line);
     });
     return image;
 }
@@ -57,15 +61,6 @@ Shape tap_offsets(const Window& window, bool whole_rows) {
     return offsets;
 }
 
-Window checked_window(const Call& call) {
-    const Shape& shape = call.input(kData).shape;
-    const Window window(call, shape);
-    REQUIRE(window.channels == call.integer("channels"),
-            "an input of shape " + describe(shape) + " does not have " +
-                std::to_string(call.integer("channels")) + " channels");
-    return window;
-}
-
 // The weights are each group's panels in turn, with depth ordered as [kernel row, kernel column, channel].
 void convolve_directly(Call& call, const Window& window, const Epilogue& epilogue) {
     const Tensor& weights = call.input(kWeights);
@@ -75,8 +70,9 @@ void convolve_directly(Call& call, const Window& window, const Epilogue& epilogu
     const bool whole_rows = groups == 1 && window.x.dilation == 1;
     const Shape taps = tap_offsets(window, whole_rows);
 
-    for (int64_t group = 0; group < groups && window.pixels() > 0; ++group) {
-        Product product = epilogue.product(group * columns / groups);
+    std::vector<Product> products;
+    for (int64_t group = 0; group < groups; ++group) {
+        Product& product = products.emplace_back(epilogue.product(group * columns / groups));
         product.columns = columns / groups;
         product.rows = image.as<float>() + group * window.channels / groups;
         product.row_offsets = offsets.as<int64_t>();
@@ -85,8 +81,8 @@ void convolve_directly(Call& call, const Window& window, const Epilogue& epilogu
         product.depth = window.channels / groups * (whole_rows ? window.x.kernel : 1);
         product.panels = weights.at(group * weights.size() / groups);
         product.weight_dtype = weights.dtype;
-        multiply_in_parallel(call, product, window.pixels());
     }
+    multiply_in_parallel(call, products, window.pixels());
 }
 
 // A 1x1 convolution is a FullyConnected over pixels.
@@ -115,46 +111,59 @@ void convolve_by_winograd(Call& call, Window window, const Epilogue& epilogue) {
     window.y.after += window.y.out % 2;
     window.x.after += window.x.out % 2;
     const int64_t channels = window.channels, line = window.x.padded() * channels;
-    const int64_t down = divide_up(window.y.out, 2), across = divide_up(window.x.out, 2),
-                  rows = window.batch * down;
+    const int64_t down = divide_up(window.y.out, 2), across = divide_up(window.x.out, 2);
+    const int64_t rows = window.batch * down, panels = divide_up(call.integer("columns"), kPanelWidth);
+    // Enough patches to repay transforming the filters, and few enough to stay in the second-level cache.
+    const int64_t patches_per_block = std::clamp<int64_t>(4096 / channels, 60, 96);
+    const int64_t block = divide_up(rows, divide_up(rows * across, patches_per_block)),
+                  blocks = divide_up(rows, block);
+
+    // With blocks enough, each thread transforms the one that it is working on, and no image is ever whole.
+    const bool is_private = blocks >= call.threads();
     // An odd number of cache lines, or the 16 planes would compete for one cache set.
-    const Tensor planes =
-        call.allocate(DType::Float32, {16, (divide_up(rows * across * channels, 16) | 1) * 16});
-    {
-        const Tensor image = padded_image(call, window);
-        call.parallel_ranges(rows, 16 * across * channels, [&](int64_t first, int64_t end, int) {
-            for (int64_t row = first; row < end; ++row) {
-                const float* top =
-                    image.as<float>() + (row / down * window.y.padded() + row % down * 2) * line;
-                for (int64_t patch = 0; patch < across; ++patch)
-                    call.kernels.winograd_input(top + 2 * patch * channels, line, channels,
-                                                planes.as<float>() + (row * across + patch) * channels,
-                                                planes.shape[1]);
+    const int64_t plane = (divide_up((is_private ? block : rows) * across * channels, 16) | 1) * 16;
+    const Tensor planes = call.allocate(DType::Float32, {is_private ? call.threads() : 1, 16 * plane});
+    const Tensor data = with_layout(call, call.input(kData), true), lines = call.scratch_per_thread(4 * line);
+    const DataReader read_data(call, data);
+    const auto transform = [&](int64_t first, int64_t end, float* out, int thread) {
+        for (int64_t row = first; row < end; ++row, out += across * channels) {
+            // A ring of four lines, of which each row of patches replaces two.
+            const float* tops[4];
+            for (int64_t index = 0; index < 4; ++index) {
+                const int64_t y = row % down * 2 + index;
+                float* slot = row_of(lines, thread) + y % 4 * line;
+                if (index >= 2 || row == first || row % down == 0)
+                    read_padded_line(read_data, window, row / down, y, slot);
+                tops[index] = slot;
             }
+            call.kernels.winograd_input(tops, across, channels, out, plane);
+        }
+    };
+    if (!is_private)
+        call.parallel_ranges(rows, 16 * across * channels, [&](int64_t first, int64_t end, int thread) {
+            transform(first, end, planes.as<float>() + first * across * channels, thread);
         });
-    }
 
     Product product = epilogue.product();
     product.panels = call.input(kWeights).data;
     product.weight_dtype = call.input(kWeights).dtype;
     product.depth = channels;
-    constexpr int64_t kPatchesPerBlock = 96;
-    const int64_t block = divide_up(rows, divide_up(rows * across, kPatchesPerBlock));
-    const int64_t panels = divide_up(product.columns, kPanelWidth);
     const Tensor scratch = call.scratch_per_thread((4 * channels + 20 * (block * across + 1)) * kPanelWidth);
-    call.parallel(
-        divide_up(rows, block) * panels, double(planes.size()) * double(panels),
-        [&](int64_t task, int thread) {
-            const int64_t first = task / panels * block;
-            const Patches patches{planes.as<float>(), planes.shape[1], window.y.out,
-                                  window.x.out,       first,           std::min(block, rows - first)};
-            call.note_overflow(
-                call.kernels.multiply_winograd(product, patches, task % panels, row_of(scratch, thread)));
-        });
+    PreparedBlocks prepared(call);
+    const double cost = 16.0 * double(rows * across) * double(channels * panels);
+    call.parallel(blocks * panels, cost, [&](int64_t task, int thread) {
+        const int64_t first = task / panels * block, end = std::min(rows, first + block);
+        float* transformed =
+            is_private ? row_of(planes, thread) : planes.as<float>() + first * across * channels;
+        if (is_private && prepared.moves_to(first, thread)) transform(first, end, transformed, thread);
+        const Patches patches{transformed, plane, window.y.out, window.x.out, first, end - first};
+        call.note_overflow(
+            call.kernels.multiply_winograd(product, patches, task % panels, row_of(scratch, thread)));
+    });
 }
 
 void convolution(Call& call) {
-    const Window window = checked_window(call);
+    const Window window(call, call.input(kData).shape);
     const int64_t columns = call.integer("columns");
     Epilogue epilogue(call, window.output_shape(columns), columns, true);
     if (window.y.kernel * window.x.kernel == 1 && !window.is_padded() && !call.has("group"))
@@ -169,7 +178,7 @@ void convolution(Call& call) {
 // Too few filters to fill a panel: it holds shifted copies of them, and computes "spread" neighbouring
 // pixels.
 void narrow_convolution(Call& call) {
-    const Window window = checked_window(call);
+    const Window window(call, call.input(kData).shape);
     const int64_t spread = call.integer("spread"), columns = call.integer("columns");
     Window wide = window;
     wide.x.kernel += (spread - 1) * window.x.stride;
@@ -188,33 +197,10 @@ void narrow_convolution(Call& call) {
     call.set_output(result);
 }
 
-// One filter for each channel. The weights are [tap, channel].
-void depthwise_convolution(Call& call) {
-    const Window window = checked_window(call);
-    const int64_t channels = window.channels;
-    Epilogue epilogue(call, window.output_shape(channels), channels, true);
-    const Tensor image = padded_image(call, window), offsets = window_offsets(call, window);
-    const Tensor weights = as_float32(call, call.input(kWeights));
-    const Shape taps = tap_offsets(window, false);
-
-    Product product = epilogue.product();
-    product.rows = image.as<float>();
-    product.row_offsets = offsets.as<int64_t>();
-    product.tap_offsets = taps.data();
-    product.taps = std::ssize(taps);
-    product.panels = weights.data;
-    call.parallel_ranges(window.pixels(), channels * product.taps / 8, [&](int64_t first, int64_t end, int) {
-        call.note_overflow(call.kernels.multiply_depthwise(product, first, end));
-    });
-    epilogue.publish();
-}
-
 }  // namespace
 
 OperatorTable convolution_operators() {
-    return {{"conv", {convolution, true}},
-            {"depthwise_conv", {depthwise_convolution, true}},
-            {"narrow_conv", {narrow_convolution, true}}};
+    return {{"conv", {convolution, true}}, {"narrow_conv", {narrow_convolution, true}}};
 }
 
 }  // namespace narrowcast

@@ -3,52 +3,11 @@
 #include <cmath>
 #include <functional>
 
+#include "ops/broadcasting.h"
 #include "ops/operators.h"
-#include "ops/strided.h"
-#include "ops/values.h"
 
 namespace narrowcast {
 namespace {
-
-// Allocates the broadcast result, and calls body(result, walk). The result stays channels-last if an input
-// is.
-template <size_t N, class Body>
-Tensor over_broadcast(Call& call, const std::array<const Tensor*, N>& inputs, Body body) {
-    Shape shape;
-    for (const Tensor* input : inputs) shape = broadcast(shape, input->shape);
-    const bool channels_last = std::any_of(inputs.begin(), inputs.end(), [&](const Tensor* input) {
-        return input->channels_last && input->rank() == shape.size();
-    });
-    Tensor result = call.allocate(call.dtype(), shape, channels_last);
-    std::array<Shape, N> strides;
-    for (size_t index = 0; index < N; ++index) strides[index] = inputs[index]->strides_within(shape);
-    if (channels_last) {
-        const Shape order = channels_last_order(shape.size());
-        for (Shape& operand : strides) operand = permuted(operand, order);
-        shape = permuted(shape, order);
-    }
-    body(result, Walk<N>(shape, strides));
-    return result;
-}
-
-// Reads the inputs as In and calls compute(runs, out, count), whose Out values make up the result.
-template <class In, class Out, size_t N, class Compute>
-Tensor map_runs(Call& call, const std::array<const Tensor*, N>& inputs, Compute compute) {
-    return over_broadcast(call, inputs, [&](const Tensor& result, const Walk<N>& walk) {
-        walk.each_run(call, [&](int64_t position, int64_t count, const typename Walk<N>::Offsets& offsets) {
-            alignas(64) In buffers[N][kRunLength];
-            alignas(64) Out computed[kRunLength];
-            std::array<const In*, N> runs;
-            for (size_t index = 0; index < N; ++index)
-                runs[index] =
-                    read(call, *inputs[index], offsets[index], walk.step(index), count, buffers[index]);
-            Out* out = computed;
-            if constexpr (std::is_same_v<Out, float>) out = destination(result, position, computed);
-            compute(runs, out, count);
-            write(call, out, result, position, count);
-        });
-    });
-}
 
 template <class In, class Out, class Function>
 Tensor map_one(Call& call, Function function) {
@@ -78,6 +37,8 @@ Tensor apply_to_integers(Call& call, Binary function, const Tensor& left, const 
                 return std::min(a, b);
             case Binary::Max:
                 return std::max(a, b);
+            case Binary::PRelu:
+                return a < 0 ? wrapping_multiply(a, b) : a;
             case Binary::Div:
                 break;
         }
@@ -140,10 +101,14 @@ void where(Call& call) {
                                         : choose<uint8_t>;
     call.set_output(over_broadcast<3>(
         call, {&flags, &chosen, &otherwise}, [&](const Tensor& result, const Walk<3>& walk) {
-            walk.each_run(call, [&](int64_t position, int64_t count, const Walk<3>::Offsets& offsets) {
-                choose_run(flags.as<uint8_t>() + offsets[0],
-                           {chosen.at(offsets[1]), otherwise.at(offsets[2])}, walk, result.at(position),
-                           count);
+            walk.each_patch(call, [&](const Walk<3>::Patch& patch) {
+                for (int64_t run = 0; run < patch.runs; ++run) {
+                    const auto at = [&](size_t operand) {
+                        return patch.offsets[operand] + run * walk.run_step(operand);
+                    };
+                    choose_run(flags.as<uint8_t>() + at(0), {chosen.at(at(1)), otherwise.at(at(2))}, walk,
+                               result.at(patch.position + run * patch.length), patch.length);
+                }
             });
         }));
 }
@@ -165,7 +130,8 @@ constexpr auto kSin = [](float x) { return std::sin(x); };
 
 Activation activation_of(const Call& call) {
     if (!call.has("function")) return {};
-    return {static_cast<Unary>(call.integer("function")), call.number("alpha"), call.number("beta")};
+    return {static_cast<Unary>(call.integer("function")), call.number("alpha"), call.number("beta"),
+            call.has("gates")};
 }
 
 Tensor apply(Call& call, Activation function, const Tensor& input) {
@@ -204,6 +170,7 @@ OperatorTable elementwise_operators() {
         {"not", {one_by_one<int64_t, int64_t, kNot>}},
         {"or", {comparison<std::logical_or<>>}},
         {"pow", {power}},
+        {"prelu", {arithmetic<Binary::PRelu>}},
         {"sin", {one_by_one<float, float, kSin>}},
         {"sub", {arithmetic<Binary::Sub>}},
         {"where", {where}},

@@ -89,9 +89,11 @@ void gather_elements(Call& call) {
         offsets[index] = resolve_index(offsets[index], table[axis]) * strides[axis];
     strides[axis] = 0;
     const Walk<1> walk(indices.shape, {strides});
-    walk.each_run(call, [&](int64_t position, int64_t count, const Walk<1>::Offsets& origin) {
-        for (int64_t index = 0; index < count; ++index)
-            offsets[position + index] += origin[0] + index * walk.step(0);
+    walk.each_patch(call, [&](const Walk<1>::Patch& patch) {
+        int64_t* next = offsets + patch.position;
+        for (int64_t run = 0; run < patch.runs; ++run)
+            for (int64_t index = 0; index < patch.length; ++index)
+                *next++ += patch.offsets[0] + run * walk.run_step(0) + index * walk.step(0);
     });
     copy_slices(call, indices.shape, 1, [&](int64_t element) { return offsets[element]; });
 }

@@ -53,7 +53,7 @@ void multiply_by_panels(Call& call, const Tensor& panels, int64_t depth, int64_t
     product.depth = depth;
     if (panels.dtype == DType::Int8) {
         const Tensor quantized = quantize_rows(call, data, rows, product);
-        multiply_in_parallel(call, product, rows);
+        multiply_in_parallel(call, {&product, 1}, rows);
     } else {
         multiply_data(call, product, data, rows);
     }

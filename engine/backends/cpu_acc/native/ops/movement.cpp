@@ -14,7 +14,7 @@ void transpose(Call& call) {
     std::iota(order.rbegin(), order.rend(), 0);
     if (call.has("perm")) order = call.integers("perm");
     const Shape shape = permuted(input.shape, order);
-    if (!input.channels_last && input.rank() > 3 &&
+    if (!input.channels_last && input.rank() > 2 &&
         std::ranges::is_sorted(permuted(order, channels_last_order(input.rank()))) && order[0] == 0)
         // NHWC to NCHW: the elements already lie as a convolution wants them.
         return call.set_output({input.dtype, shape, input.data, input.owner, true});
@@ -70,7 +70,7 @@ void slice(Call& call) {
         offset += start * strides[axis];
         strides[axis] *= step;
     }
-    call.set_output(gathered(call, input, shape, strides, offset));
+    call.set_output(gathered_in_layout(call, input, shape, strides, offset));
 }
 
 void split(Call& call) {
@@ -91,7 +91,7 @@ void split(Call& call) {
     Shape shape = input.shape;
     for (int64_t part = 0, start = 0; part < parts; start += sizes[part++]) {
         shape[axis] = sizes[part];
-        call.set_output(gathered(call, input, shape, strides, start * strides[axis]), part);
+        call.set_output(gathered_in_layout(call, input, shape, strides, start * strides[axis]), part);
     }
 }
 
@@ -123,7 +123,8 @@ void concat(Call& call) {
                                              std::to_string(axis));
         shape[axis] += part->shape[axis];
     }
-    const Tensor result = call.allocate(first.dtype, shape, first.channels_last);
+    const bool channels_last = std::ranges::any_of(parts, &Tensor::channels_last);
+    const Tensor result = call.allocate(first.dtype, shape, channels_last);
     int64_t offset = 0;
     for (const Tensor* part : parts) {
         place(call, *part, result, offset);
@@ -132,12 +133,17 @@ void concat(Call& call) {
     call.set_output(result);
 }
 
+const Shape& checked_pads(const Call& call) {
+    const Shape &pads = call.integers("pads"), &shape = call.input(0).shape;
+    REQUIRE(pads.size() == 2 * shape.size(),
+            "the pads " + describe(pads) + " do not suit " + describe(shape));
+    return pads;
+}
+
 // Constant mode. Input 1 is the value, and the pads cover every axis and are not negative.
 void pad(Call& call) {
     const Tensor& input = call.input(0);
-    const Shape& pads = call.integers("pads");
-    REQUIRE(pads.size() == 2 * input.rank(),
-            "the pads " + describe(pads) + " do not suit " + describe(input.shape));
+    const Shape& pads = checked_pads(call);
     Shape shape = input.shape;
     for (size_t axis = 0; axis < shape.size(); ++axis) shape[axis] += pads[axis] + pads[axis + shape.size()];
     const Tensor result = call.allocate(input.dtype, shape, input.channels_last);
@@ -145,6 +151,44 @@ void pad(Call& call) {
     const Shape strides = result.strides();
     place(call, input, result, std::inner_product(strides.begin(), strides.end(), pads.begin(), int64_t{0}));
     call.set_output(result);
+}
+
+// Repeats the edge, or mirrors what lies beside it. The pads cover every axis and are not negative.
+void pad_from_edges(Call& call) {
+    Tensor result = call.input(0);
+    const Shape& pads = checked_pads(call);
+    const bool reflects = call.integer("reflects");
+    for (size_t axis = 0; axis < result.rank(); ++axis) {
+        const int64_t size = result.shape[axis], before = pads[axis], after = pads[axis + result.rank()];
+        if (before + after == 0) continue;
+        REQUIRE(size > (reflects ? std::max(before, after) : 0),
+                "the pads " + describe(pads) + " are too large for " + describe(call.input(0).shape));
+        const Tensor sources = call.allocate(DType::Int64, {before + size + after});
+        for (int64_t place = -before; place < size + after; ++place) {
+            const int64_t edge = std::clamp<int64_t>(place, 0, size - 1);
+            sources.as<int64_t>()[place + before] = reflects ? 2 * edge - place : edge;
+        }
+        result = take_along(call, result, axis, sources);
+    }
+    call.set_output(result);
+}
+
+// Blocks of pixels from channels, which are ordered [row, column, channel] or, if "channels_first", the
+// reverse.
+void depth_to_space(Call& call) {
+    const Tensor& input = call.input(0);
+    const int64_t side = call.integer("blocksize");
+    REQUIRE(input.rank() == 4 && input.shape[1] % (side * side) == 0,
+            "the shape " + describe(input.shape) + " holds no blocks of side " + std::to_string(side));
+    const Shape &in = input.shape, strides = input.strides();
+    const int64_t channels = in[1] / (side * side);
+    const bool channels_first = call.integer("channels_first");
+    const int64_t column = strides[1] * (channels_first ? 1 : channels),
+                  channel = strides[1] * (channels_first ? side * side : 1);
+    const Tensor pixels = gathered(call, input, {in[0], in[2], side, in[3], side, channels},
+                                   {strides[0], strides[2], side * column, strides[3], column, channel});
+    call.set_output(
+        {input.dtype, {in[0], channels, in[2] * side, in[3] * side}, pixels.data, pixels.owner, true});
 }
 
 void trilu(Call& call) {
@@ -168,9 +212,16 @@ void trilu(Call& call) {
 
 OperatorTable movement_operators() {
     return {
-        {"concat", {concat, true}},       {"expand", {expand, true}}, {"pad", {pad, true}},
-        {"slice", {slice, true}},         {"split", {split, true}},   {"tile", {tile, true}},
-        {"transpose", {transpose, true}}, {"trilu", {trilu}},
+        {"concat", {concat, true}},
+        {"expand", {expand, true}},
+        {"pad", {pad, true}},
+        {"slice", {slice, true}},
+        {"split", {split, true}},
+        {"tile", {tile, true}},
+        {"transpose", {transpose, true}},
+        {"trilu", {trilu}},
+        {"pad_from_edges", {pad_from_edges, true}},
+        {"depth_to_space", {depth_to_space, true}},
     };
 }
 

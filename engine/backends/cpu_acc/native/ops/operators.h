@@ -6,6 +6,7 @@
 namespace narrowcast {
 
 OperatorTable attention_operators();
+OperatorTable channel_operators();
 OperatorTable convolution_operators();
 OperatorTable elementwise_operators();
 OperatorTable gather_operators();
@@ -14,12 +15,26 @@ OperatorTable movement_operators();
 OperatorTable normalization_operators();
 OperatorTable pooling_operators();
 OperatorTable reduction_operators();
+OperatorTable depthwise_operators();
+OperatorTable resize_operators();
+OperatorTable transposed_convolution_operators();
 OperatorTable shape_operators();
 
 constexpr OperatorTable (*kOperatorFamilies[])() = {
-    attention_operators, convolution_operators, elementwise_operators,   gather_operators,
-    matrix_operators,    movement_operators,    normalization_operators, pooling_operators,
-    reduction_operators, shape_operators,
+    attention_operators,
+    channel_operators,
+    convolution_operators,
+    elementwise_operators,
+    gather_operators,
+    matrix_operators,
+    movement_operators,
+    normalization_operators,
+    pooling_operators,
+    reduction_operators,
+    depthwise_operators,
+    resize_operators,
+    transposed_convolution_operators,
+    shape_operators,
 };
 
 }  // namespace narrowcast

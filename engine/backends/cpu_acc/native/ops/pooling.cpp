@@ -1,6 +1,5 @@
 #include "ops/operators.h"
 #include "ops/strided.h"
-#include "ops/values.h"
 #include "ops/window.h"
 
 namespace narrowcast {
@@ -45,42 +44,11 @@ void pool(Call& call) {
     call.set_output(result);
 }
 
-void global_average_pool(Call& call) {
-    REQUIRE(call.input(0).rank() > 2,
-            "the shape " + describe(call.input(0).shape) + " has no spatial dimension");
-    const Tensor input = with_layout(call, call.input(0), true);
-    const int64_t channels = input.shape[1], pixels = volume(input.shape, 2);
-    Shape shape(input.rank(), 1);
-    std::copy_n(input.shape.begin(), 2, shape.begin());
-    const Tensor result = call.allocate(call.dtype(), shape);
-
-    constexpr int64_t kStrip = 128, kPixelsPerPart = 256;  // Summing in parts keeps a large image accurate.
-    const int64_t strips = divide_up(channels, kStrip);
-    call.parallel(shape[0] * strips, double(input.size()), [&](int64_t task, int) {
-        const int64_t image = task / strips, first = task % strips * kStrip,
-                      count = std::min(kStrip, channels - first);
-        float total[kStrip] = {}, buffer[kStrip];
-        for (int64_t start = 0; start < pixels; start += kPixelsPerPart) {
-            float part[kStrip] = {};
-            for (int64_t pixel = start; pixel < std::min(pixels, start + kPixelsPerPart); ++pixel) {
-                const float* values =
-                    read(call, input, (image * pixels + pixel) * channels + first, 1, count, buffer);
-                call.kernels.binary(Binary::Add, part, values, part, count);
-            }
-            call.kernels.binary(Binary::Add, total, part, total, count);
-        }
-        for (float& sum : total) sum /= static_cast<float>(pixels);
-        write(call, total, result, image * channels + first, count);
-    });
-    call.set_output(result);
-}
-
 }  // namespace
 
 OperatorTable pooling_operators() {
     return {
         {"average_pool", {pool<false>, true}},
-        {"global_average_pool", {global_average_pool, true}},
         {"max_pool", {pool<true>, true}},
     };
 }

@@ -1,7 +1,5 @@
 #include "ops/product.h"
 
-#include <utility>
-
 #include "ops/elementwise.h"
 #include "ops/strided.h"
 #include "ops/values.h"
@@ -36,10 +34,10 @@ Tensor per_column(const Call& call, size_t input, int64_t columns) {
 // time.
 class Blocking {
   public:
-    Blocking(const Call& call, const Product& product, int64_t rows)
+    Blocking(const Call& call, const Product& product, int64_t rows, int64_t groups = 1)
         : call_(call),
           rows_(rows),
-          panels_(divide_up(product.columns, kPanelWidth)),
+          panels_(groups * divide_up(product.columns, kPanelWidth)),
           depth_(product.taps * product.depth) {
         if (rows == 0 || panels_ == 0) return;
         // A block of rows stays in the second-level cache while the panels stream past it.
@@ -69,14 +67,6 @@ class Blocking {
     const Call& call_;
     int64_t rows_, panels_, depth_, block_ = 1;
 };
-
-// The product's rows from `first` on.
-Product from_row(Product product, int64_t first) {
-    const int64_t offset = first * product.out_stride, size = size_of(product.dtype);
-    product.out = static_cast<char*>(product.out) + offset * (product.widens ? sizeof(float) : size);
-    if (product.residual) product.residual = static_cast<const char*>(product.residual) + offset * size;
-    return product;
-}
 
 DType rounding_dtype(const Call& call) {
     return call.has("widens_from") ? static_cast<DType>(call.integer("widens_from")) : call.dtype();
@@ -125,15 +115,31 @@ void DataReader::operator()(int64_t offset, int64_t count, float* out) const {
     call_.note_overflow(call_.kernels.round(rounding_, data_.as<float>() + offset, out, count));
 }
 
+void DataReader::to_panel(int64_t offset, int64_t stride, int64_t lines, int64_t columns,
+                          float* panel) const {
+    call_.kernels.widen_to_panel(data_.dtype, data_.at(offset), stride, lines, columns, panel);
+    if (rounding_ != DType::Float32)
+        call_.note_overflow(call_.kernels.round(rounding_, panel, panel, lines * kPanelWidth));
+}
+
+Product from_row(Product product, int64_t first) {
+    const int64_t offset = first * product.out_stride, size = size_of(product.dtype);
+    product.out = static_cast<char*>(product.out) + offset * (product.widens ? sizeof(float) : size);
+    if (product.residual) product.residual = static_cast<const char*>(product.residual) + offset * size;
+    return product;
+}
+
 void multiply_here(Call& call, const Product& product, int64_t rows) {
     for (int64_t panel = 0; panel * kPanelWidth < product.columns; ++panel)
         call.note_overflow(call.kernels.multiply(product, 0, rows, panel));
 }
 
-void multiply_in_parallel(Call& call, const Product& product, int64_t rows) {
-    Blocking(call, product, rows).run([&](int64_t first, int64_t end, int64_t panel, int) {
-        call.note_overflow(call.kernels.multiply(product, first, end, panel));
-    });
+void multiply_in_parallel(Call& call, std::span<const Product> products, int64_t rows) {
+    const int64_t panels = divide_up(products[0].columns, kPanelWidth);
+    Blocking(call, products[0], rows, std::ssize(products))
+        .run([&](int64_t first, int64_t end, int64_t panel, int) {
+            call.note_overflow(call.kernels.multiply(products[panel / panels], first, end, panel % panels));
+        });
 }
 
 void multiply_data(Call& call, Product product, const Tensor& data, int64_t rows) {
@@ -142,30 +148,25 @@ void multiply_data(Call& call, Product product, const Tensor& data, int64_t rows
     if (read_data.is_needless()) {
         product.rows = data.as<float>();
         product.row_stride = depth;
-        return multiply_in_parallel(call, product, rows);
+        return multiply_in_parallel(call, {&product, 1}, rows);
     }
     // Each thread widens the block that it is working on, into memory that stays in its own cache.
     const int64_t *offsets = std::exchange(product.row_offsets, nullptr), stride = padded_stride(depth);
     product.row_stride = stride;
     const Blocking blocking(call, product, rows);
     const Tensor scratch = call.scratch_per_thread(blocking.rows_per_block() * stride);
-    struct alignas(64) Widened {
-        int64_t first = -1;
-        Product product;
-    };
-    std::vector<Widened> blocks(call.threads());
+    PreparedBlocks prepared(call);
     blocking.run([&](int64_t first, int64_t end, int64_t panel, int thread) {
-        Widened& block = blocks[thread];
-        if (block.first != first) {
-            float* out = row_of(scratch, thread);
+        float* widened = row_of(scratch, thread);
+        if (prepared.moves_to(first, thread)) {
             const int64_t together = offsets || stride != depth ? 1 : end - first;
             for (int64_t row = first; row < end; row += together)
                 read_data(offsets ? offsets[row] : row * depth, together * depth,
-                          out + (row - first) * stride);
-            block = {first, from_row(product, first)};
-            block.product.rows = out;
+                          widened + (row - first) * stride);
         }
-        call.note_overflow(call.kernels.multiply(block.product, 0, end - first, panel));
+        Product block = from_row(product, first);
+        block.rows = widened;
+        call.note_overflow(call.kernels.multiply(block, 0, end - first, panel));
     });
 }
 
@@ -196,7 +197,10 @@ Product Epilogue::product(int64_t first_column) const {
 void Epilogue::publish() {
     if (residual_broadcasts_) {
         result_ = apply(call_, Binary::Add, result_, call_.input(kResidual));
-        if (call_.has("function")) result_ = apply(call_, activation_of(call_), result_);
+        if (call_.has("function")) {
+            const Tensor activated = apply(call_, activation_of(call_), result_);
+            result_ = call_.has("gates") ? apply(call_, Binary::Mul, result_, activated) : activated;
+        }
     }
     call_.set_output(result_);
 }

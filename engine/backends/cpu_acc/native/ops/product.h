@@ -1,6 +1,9 @@
 // What FullyConnected, Conv, MatMul and Attention share around the multiply kernel.
 #pragma once
 
+#include <span>
+#include <utility>
+
 #include "step.h"
 
 namespace narrowcast {
@@ -32,6 +35,8 @@ class DataReader {
     DataReader(Call& call, const Tensor& data);
 
     void operator()(int64_t offset, int64_t count, float* out) const;
+    // The same for `lines` runs of up to a panel's width, `stride` apart.
+    void to_panel(int64_t offset, int64_t stride, int64_t lines, int64_t columns, float* panel) const;
     // Whether the data can be read in place.
     bool is_needless() const { return data_.dtype == DType::Float32 && rounding_ == DType::Float32; }
 
@@ -41,9 +46,26 @@ class DataReader {
     DType rounding_;
 };
 
-// All the rows times all the panels, on the calling thread and on the pool.
+// Remembers which block of rows each thread has in its scratch.
+class PreparedBlocks {
+  public:
+    explicit PreparedBlocks(const Call& call) : held_(call.threads()) {}
+    bool moves_to(int64_t block, int thread) { return std::exchange(held_[thread].block, block) != block; }
+
+  private:
+    struct alignas(64) Held {
+        int64_t block = -1;
+    };
+    std::vector<Held> held_;
+};
+
+// The same product, writing its outputs from row `first` on.
+Product from_row(Product product, int64_t first);
+
+// All the rows times all the panels, on the calling thread.
 void multiply_here(Call& call, const Product& product, int64_t rows);
-void multiply_in_parallel(Call& call, const Product& product, int64_t rows);
+// The same on the pool. Several products of one size, such as a convolution's groups, share one loop.
+void multiply_in_parallel(Call& call, std::span<const Product> products, int64_t rows);
 // The same with one tap, for rows that are still in `data`, in whatever dtype.
 void multiply_data(Call& call, Product product, const Tensor& data, int64_t rows);
 

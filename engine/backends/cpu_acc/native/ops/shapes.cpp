@@ -54,7 +54,12 @@ void reshape(Call& call) {
         *inferred = without_zeros(input.shape) / without_zeros(shape);
     }
     REQUIRE(volume(shape) == input.size(), misfit());
-    call.set_output(input.reshaped(std::move(shape)));
+    // Pixels can be regrouped in either layout.
+    const bool keeps_layout =
+        input.channels_last && shape.size() > 2 && shape[0] == input.shape[0] && shape[1] == input.shape[1];
+    Tensor result = with_layout(call, input, keeps_layout);
+    result.shape = std::move(shape);
+    call.set_output(std::move(result));
 }
 
 void flatten(Call& call) {
@@ -135,7 +140,7 @@ OperatorTable shape_operators() {
         {"constant_of_shape", {constant_of_shape}},
         {"flatten", {flatten}},
         {"range", {range}},
-        {"reshape", {reshape}},
+        {"reshape", {reshape, true}},
         {"shape", {shape_of, true}},
         {"size", {size, true}},
         {"squeeze", {squeeze}},

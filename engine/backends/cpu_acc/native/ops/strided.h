@@ -16,11 +16,6 @@ class Walk {
   public:
     using Offsets = std::array<int64_t, N>;
 
-    struct Axis {
-        int64_t size;
-        Offsets strides;
-    };
-
     Walk(const Shape& shape, const std::array<Shape, N>& strides) : size_(volume(shape)) {
         // Innermost first. Neighbours that every operand crosses evenly become one axis.
         for (size_t axis = shape.size(); axis-- > 0;) {
@@ -36,58 +31,66 @@ class Walk {
             else
                 axes_.push_back(next);
         }
-        if (axes_.empty()) axes_.push_back({1, {}});
+        while (axes_.size() < 2) axes_.push_back({1, {}});
     }
 
-    // The distance between an operand's elements within a run.
+    // The distance between an operand's elements within a run, and between the runs of a patch.
     int64_t step(size_t operand) const { return axes_[0].strides[operand]; }
+    int64_t run_step(size_t operand) const { return axes_[1].strides[operand]; }
 
-    // Leaves the innermost axis to the caller if it is too short to be worth a run. Else returns one of
-    // size 1.
-    Axis take_short_axis() {
-        const Axis innermost = axes_[0];
-        if (size_ == 0 || axes_.size() < 2 || innermost.size > 8 || innermost.size >= axes_[1].size)
-            return {1, {}};
-        axes_.erase(axes_.begin());
-        size_ /= innermost.size;
-        return innermost;
+    // Runs that follow each other in the shape, and hold at most kRunLength elements in all.
+    struct Patch {
+        int64_t position;  // In elements from the start of the shape.
+        int64_t length, runs;
+        Offsets offsets;
+    };
+
+    template <class Body>
+    void each_patch(const Call& call, const Body& body) const {
+        const int64_t length = std::clamp<int64_t>(axes_[0].size, 1, kRunLength);
+        each_tile(call, length, kRunLength / length, body);
     }
 
-    // Calls body(position, count, offsets) for each run; `position` counts elements from the start.
+    // The same for patches of any size. Their `position` is that of their first run.
     template <class Body>
-    void each_run(const Call& call, const Body& body) const {
+    void each_tile(const Call& call, int64_t length, int64_t runs, const Body& body) const {
         if (size_ == 0) return;
-        const int64_t length = axes_[0].size, pieces = divide_up(length, kRunLength);
+        const int64_t width = axes_[0].size, height = axes_[1].size;
+        const int64_t across = divide_up(width, length), down = divide_up(height, runs);
+        const int64_t cost = std::min(length, width) * std::min(runs, height) + 16;
         call.parallel_ranges(
-            size_ / length * pieces, std::min(length, kRunLength) + 16, [&](int64_t first, int64_t end, int) {
-                int64_t line = first / pieces, start = first % pieces * kRunLength;
-                Offsets origin = origin_of(line);
-                int64_t lines_left = axes_.size() > 1 ? axes_[1].size - line % axes_[1].size : 1;
-                for (int64_t run = first; run < end; ++run) {
-                    Offsets offsets = origin;
+            size_ / width / height * across * down, cost, [&](int64_t first, int64_t end, int) {
+                for (int64_t tile = first; tile < end; ++tile) {
+                    const int64_t start = tile % across * length, top = tile / across % down * runs;
+                    const int64_t run = tile / across / down * height + top;
+                    Patch patch{run * width + start, std::min(length, width - start),
+                                std::min(runs, height - top), origin_of(run)};
                     for (size_t operand = 0; operand < N; ++operand)
-                        offsets[operand] += start * step(operand);
-                    body(line * length + start, std::min(kRunLength, length - start), offsets);
-                    if ((start += kRunLength) < length || run + 1 == end) continue;
-                    start = 0;
-                    ++line;
-                    if (--lines_left > 0) {
-                        for (size_t operand = 0; operand < N; ++operand)
-                            origin[operand] += axes_[1].strides[operand];
-                    } else {
-                        origin = origin_of(line);
-                        lines_left = axes_[1].size;
-                    }
+                        patch.offsets[operand] += start * step(operand);
+                    body(patch);
                 }
             });
     }
 
+    // Makes patches of the axis along which `operand` is contiguous, if there is one. Spoils `position`.
+    bool stack_runs_along_contiguous_axis(size_t operand) {
+        const auto found = std::find_if(axes_.begin() + 1, axes_.end(),
+                                        [&](const Axis& axis) { return axis.strides[operand] == 1; });
+        if (found != axes_.end()) std::iter_swap(found, axes_.begin() + 1);
+        return found != axes_.end();
+    }
+
   private:
-    Offsets origin_of(int64_t line) const {
+    struct Axis {
+        int64_t size;
+        Offsets strides;
+    };
+
+    Offsets origin_of(int64_t run) const {
         Offsets origin{};
-        for (size_t axis = 1; axis < axes_.size(); line /= axes_[axis++].size)
+        for (size_t axis = 1; axis < axes_.size(); run /= axes_[axis++].size)
             for (size_t operand = 0; operand < N; ++operand)
-                origin[operand] += line % axes_[axis].size * axes_[axis].strides[operand];
+                origin[operand] += run % axes_[axis].size * axes_[axis].strides[operand];
         return origin;
     }
 
@@ -105,6 +108,17 @@ void copy_block(const Call& call, DType dtype, const Shape& shape, const char* f
 // The elements at `offset` and `strides`, as a dense tensor. A view where they already are one.
 Tensor gathered(const Call& call, const Tensor& source, const Shape& shape, const Shape& strides,
                 int64_t offset = 0);
+
+// The same for a view with the source's axes. It stays channels-last if the source is.
+Tensor gathered_in_layout(const Call& call, const Tensor& source, const Shape& shape, const Shape& strides,
+                          int64_t offset);
+
+// The shape in the order in which the elements lie, and the place of an axis in that order.
+Shape stored_shape(const Tensor& tensor);
+size_t stored_axis(const Tensor& tensor, size_t axis);
+
+// Position i along the axis gets what stands at sources[i], which must exist. The layout stays.
+Tensor take_along(const Call& call, const Tensor& source, size_t axis, const Tensor& sources);
 
 Tensor with_layout(const Call& call, const Tensor& tensor, bool channels_last);
 

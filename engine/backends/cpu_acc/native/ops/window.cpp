@@ -10,6 +10,9 @@ Window::Window(const Call& call, const Shape& input) {
     flat = spatial == 1;
     batch = input[0];
     channels = input[1];
+    REQUIRE(!call.has("channels") || channels == call.integer("channels"),
+            "an input of shape " + describe(input) + " does not have " +
+                std::to_string(call.integer("channels")) + " channels");
     const auto padding = static_cast<Padding>(call.integer("padding"));
     for (size_t index = 0; index < spatial; ++index) {
         WindowAxis& axis = index + 1 == spatial ? x : y;

@@ -20,7 +20,8 @@ struct WindowAxis {
 enum class Padding { Explicit, SameUpper, SameLower };
 
 struct Window {
-    // From the step's "kernel_shape", "strides", "dilations", "pads", "padding" and "ceil_mode".
+    // From the step's "kernel_shape", "strides", "dilations", "pads", "padding", "ceil_mode" and any
+    // "channels".
     Window(const Call& call, const Shape& input);
 
     Shape output_shape(int64_t output_channels) const;

@@ -7,6 +7,8 @@
 namespace narrowcast {
 namespace {
 
+constexpr int kMostFinishedRows = 4 * kTileRows;
+
 // Shallow products spend as long here as in multiplying, so the usual cases have loops without choices.
 enum class Stages { Bias, BiasAndResidual, Any };
 
@@ -21,10 +23,15 @@ bool finish(const Product& product, int64_t first_row, int64_t rows, int64_t fir
     const bool has_residual = kAny ? residual != nullptr : kStages == Stages::BiasAndResidual;
     const bool widens = kAny && product.widens;
     void* out = product.out;
-    // Relu commutes with rounding, so it needs no stage of its own.
-    const Unary kind = product.activation.kind;
-    const bool has_function = kind != Unary::Identity && kind != Unary::Relu;
-    const Vec floor = splat(kind == Unary::Relu ? 0 : -kInfinity);
+    // Clamping commutes with rounding, so it needs no stage of its own, unless a bound could overflow.
+    const auto [kind, alpha, beta, gates] = product.activation;
+    const auto is_tame = [](float bound) {
+        return __builtin_fabsf(bound) <= 65504 || __builtin_isinf(bound);
+    };
+    const bool clips = kind == Unary::Clip && is_tame(alpha) && is_tame(beta);
+    const bool has_function = gates || !(kind == Unary::Identity || kind == Unary::Relu || clips);
+    const Vec floor = splat(clips ? alpha : kind == Unary::Relu ? 0 : -kInfinity);
+    const Vec ceiling = splat(clips ? beta : kInfinity);
     Vec scales[kVectors], bias[kVectors];
     for (int v = 0; v < kVectors; ++v) {
         const int64_t column = first_column + v * kLanes;
@@ -63,11 +70,19 @@ bool finish(const Product& product, int64_t first_row, int64_t rows, int64_t fir
     };
 
     if (has_function) {
+        alignas(64) float results[kMostFinishedRows * kPanelWidth];
+        const auto result = [&](int64_t r, int v, int64_t lanes) __attribute__((always_inline)) {
+            return watch.see(load(results + r * kPanelWidth + v * kLanes), lanes);
+        };
         EACH_VECTOR(store(Format::round(linear(r, v, lanes)), sum(r, v)));
-        unary(product.activation, sums, sums, rows * kPanelWidth);
-        EACH_VECTOR(write(watch.see(load(sum(r, v)), lanes), r, v, lanes));
+        unary(product.activation, sums, results, rows * kPanelWidth);
+        if (gates)
+            EACH_VECTOR(
+                write(watch.see(load(sum(r, v)) * Format::round(result(r, v, lanes)), lanes), r, v, lanes));
+        else
+            EACH_VECTOR(write(result(r, v, lanes), r, v, lanes));
     } else {
-        EACH_VECTOR(write(at_least(linear(r, v, lanes), floor), r, v, lanes));
+        EACH_VECTOR(write(at_most(at_least(linear(r, v, lanes), floor), ceiling), r, v, lanes));
     }
 #undef EACH_VECTOR
     return watch.overflowed();

@@ -1,6 +1,8 @@
 // Compiled once for each instruction set, with KERNEL_TABLE naming the result.
+#include "simd/depthwise.h"
 #include "simd/multiply.h"
 #include "simd/rows.h"
+#include "simd/transposes.h"
 #include "simd/winograd.h"
 
 namespace narrowcast {
@@ -19,7 +21,9 @@ const Kernels KERNEL_TABLE = {
     .exponentials = exponentials,
     .quantize = quantize,
     .transpose_to_panel = transpose_to_panel,
+    .transpose = transpose_elements,
     .multiply = multiply,
+    .widen_to_panel = widen_to_panel,
     .multiply_depthwise = multiply_depthwise,
     .winograd_input = winograd_input,
     .multiply_winograd = multiply_winograd,

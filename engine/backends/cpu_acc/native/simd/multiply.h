@@ -87,9 +87,9 @@ bool multiply_panel(const Product& product, int64_t row, int64_t end_row, int64_
     const Tiling<Tiles> tiling(end_row - row);
     Lookahead ahead(panel + panel_bytes, panel_bytes, tiling.count, depth / Tiles::kDepthPerStep);
 
-    constexpr int kTilesPerFinish = 4;
+    constexpr int kTilesPerFinish = kMostFinishedRows / Tiles::kMostRows;
     bool overflowed = false;
-    alignas(64) float sums[kTilesPerFinish * Tiles::kMostRows * kPanelWidth];
+    alignas(64) float sums[kMostFinishedRows * kPanelWidth];
     for (int64_t tile = 0; tile < tiling.count;) {
         int64_t summed = 0;
         do {
@@ -116,34 +116,6 @@ bool multiply(const Product& product, int64_t first_row, int64_t end_row, int64_
         default:
             return multiply_panel<FloatTiles<FloatLine<Float32>>>(product, first_row, end_row, panel);
     }
-}
-
-bool multiply_depthwise(const Product& product, int64_t first_row, int64_t end_row) {
-    constexpr int kRows = 8;
-    const float *image = product.rows, *filters = static_cast<const float*>(product.panels);
-    bool overflowed = false;
-    alignas(64) float tile[kRows * kPanelWidth] = {};
-    for (int64_t row = first_row; row < end_row; row += kRows) {
-        const int64_t rows = end_row - row < kRows ? end_row - row : kRows;
-        // A short tile repeats its first row, which keeps the loop below branchless.
-        const float* windows[kRows];
-        for (int r = 0; r < kRows; ++r) windows[r] = image + product.row_offsets[row + (r < rows ? r : 0)];
-        for (int64_t column = 0; column < product.columns; column += kPanelWidth) {
-            const int64_t left = product.columns - column;
-            for_vectors(
-                left < kPanelWidth ? left : kPanelWidth, VECTOR_BODY(c, lanes) {
-                    Vec sums[kRows] = {};
-                    for (int64_t tap = 0; tap < product.taps; ++tap) {
-                        const Vec filter = load(filters + tap * product.columns + column + c, lanes);
-                        const int64_t offset = product.tap_offsets[tap] + column + c;
-                        for (int r = 0; r < kRows; ++r) sums[r] += load(windows[r] + offset, lanes) * filter;
-                    }
-                    for (int r = 0; r < kRows; ++r) store(sums[r], tile + r * kPanelWidth + c);
-                });
-            overflowed |= finisher(product, column)(product, row, rows, column, tile);
-        }
-    }
-    return overflowed;
 }
 
 }  // namespace

@@ -61,6 +61,7 @@ void binary(Binary function, const float* left, const float* right, float* out, 
         FUNCTION(Sub, a - b);
         FUNCTION(Mul, a * b);
         FUNCTION(Div, a / b);
+        FUNCTION(PRelu, a < 0.0f ? a * b : a);
         FUNCTION(Min, b != b ? b : at_most(a, b));
         FUNCTION(Max, b != b ? b : at_least(a, b));
     }
@@ -156,18 +157,6 @@ float exponentials(float* values, float shift, int64_t count) {
 void softmax(const float* in, float* out, int64_t count) {
     const float inverse = 1.0f / exponentials(out, peak(in, 1, nullptr, out, count), count);
     for_vectors(count, VECTOR_BODY(i, lanes) { store(load(out + i, lanes) * inverse, out + i, lanes); });
-}
-
-void transpose_to_panel(const float* in, int64_t stride, int64_t rows, int64_t depth, float* panel) {
-    for (int64_t first = 0; first < kPanelWidth; first += kLanes)
-        for_vectors(
-            depth, VECTOR_BODY(k, lanes) {
-                Vec block[kLanes];
-                for (int i = 0; i < kLanes; ++i)
-                    block[i] = first + i < rows ? load(in + (first + i) * stride + k, lanes) : Vec{};
-                transpose(block);
-                for (int i = 0; i < lanes; ++i) store(block[i], panel + (k + i) * kPanelWidth + first);
-            });
 }
 
 }  // namespace

@@ -148,40 +148,5 @@ ALWAYS_INLINE Ints dot_pairs(Ints left, Ints right) {
 #endif
 }
 
-ALWAYS_INLINE void transpose(Vec (&rows)[kLanes]) {
-#if defined(__AVX512F__)
-    // Interleaving the upper and the lower rows, once for each bit of the index, swaps row and column.
-    const Ints low = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
-    for (int bit = 0; bit < 4; ++bit) {
-        Vec mixed[16];
-        for (int i = 0; i < 16; ++i)
-            mixed[i] = _mm512_permutex2var_ps(rows[i / 2], __m512i(low + i % 2 * 8), rows[i / 2 + 8]);
-        for (int i = 0; i < 16; ++i) rows[i] = mixed[i];
-    }
-#elif defined(__AVX2__)
-    Vec pairs[8], quads[8];
-    for (int i = 0; i < 8; i += 2) {
-        pairs[i] = _mm256_unpacklo_ps(rows[i], rows[i + 1]);
-        pairs[i + 1] = _mm256_unpackhi_ps(rows[i], rows[i + 1]);
-    }
-    for (int i = 0; i < 8; i += 4)
-        for (int j = 0; j < 2; ++j) {
-            quads[i + 2 * j] = _mm256_shuffle_ps(pairs[i + j], pairs[i + j + 2], 0x44);
-            quads[i + 2 * j + 1] = _mm256_shuffle_ps(pairs[i + j], pairs[i + j + 2], 0xee);
-        }
-    for (int i = 0; i < 4; ++i) {
-        rows[i] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x20);
-        rows[i + 4] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x31);
-    }
-#else
-    for (int i = 0; i < kLanes; ++i)
-        for (int j = 0; j < i; ++j) {
-            const float upper = rows[j][i];
-            rows[j][i] = rows[i][j];
-            rows[i][j] = upper;
-        }
-#endif
-}
-
 }  // namespace
 }  // namespace narrowcast

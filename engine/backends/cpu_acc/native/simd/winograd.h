@@ -8,13 +8,14 @@
 namespace narrowcast {
 namespace {
 
-void winograd_input(const float* corner, int64_t line, int64_t channels, float* out, int64_t plane) {
+ALWAYS_INLINE void winograd_patch(const float* const lines[4], int64_t corner, int64_t channels, float* out,
+                                  int64_t plane) {
     for_vectors(
         channels, VECTOR_BODY(c, lanes) {
             Vec mixed[4][4];
             for (int x = 0; x < 4; ++x) {
                 Vec column[4];
-                for (int y = 0; y < 4; ++y) column[y] = load(corner + y * line + x * channels + c, lanes);
+                for (int y = 0; y < 4; ++y) column[y] = load(lines[y] + corner + x * channels + c, lanes);
                 mixed[0][x] = column[0] - column[2];
                 mixed[1][x] = column[1] + column[2];
                 mixed[2][x] = column[2] - column[1];
@@ -26,6 +27,13 @@ void winograd_input(const float* corner, int64_t line, int64_t channels, float* 
                 for (int x = 0; x < 4; ++x) store(results[x], out + (4 * y + x) * plane + c, lanes);
             }
         });
+}
+
+void winograd_input(const float* const lines[4], int64_t patches, int64_t channels, float* out,
+                    int64_t plane) {
+    const float* const own[] = {lines[0], lines[1], lines[2], lines[3]};  // No store can alias these.
+    for (int64_t patch = 0; patch < patches; ++patch)
+        winograd_patch(own, 2 * patch * channels, channels, out + patch * channels, plane);
 }
 
 // One row of the transformed filters, as four float32 panels. The transform's halves are left to the
@@ -99,7 +107,7 @@ bool winograd_panel(const Product& product, const Patches& block, int64_t panel_
     part.row_stride = part.depth = channels;
     for (int plane = 0; plane < 16; ++plane) {
         if (plane % 4 == 0) kTransforms[plane / 4](panel, channels, filters);
-        part.rows = block.transformed + plane * block.plane + block.first_row * across * channels;
+        part.rows = block.transformed + plane * block.plane;
         const auto* lines = reinterpret_cast<const char*>(filters + plane % 4 * channels * kPanelWidth);
         for (int64_t tile = 0, row = 0; tile < tiling.count; row += tiling.rows(tile++), ahead.next_tile())
             accumulate_rows<Tiles>(tiling.rows(tile), part, row, lines, ahead,
@@ -107,15 +115,20 @@ bool winograd_panel(const Product& product, const Patches& block, int64_t panel_
     }
 
     const int64_t first_column = panel_index * kPanelWidth;
-    const auto finish_line = finisher(product, first_column);
+    const auto finish_rows = finisher(product, first_column);
     bool overflowed = false;
+    const auto finish_line = [&](int64_t pixel, float* line) {
+        for (int64_t x = 0; x < block.width; x += kMostFinishedRows) {
+            const int64_t rows = block.width - x < kMostFinishedRows ? block.width - x : kMostFinishedRows;
+            overflowed |= finish_rows(product, pixel + x, rows, first_column, line + x * kPanelWidth);
+        }
+    };
     for (int64_t row = 0; row < block.rows; ++row) {
         winograd_output(sums + row * across * kPanelWidth, sums_plane, across, upper, lower);
         const int64_t y = (block.first_row + row) % down * 2;
         const int64_t pixel = ((block.first_row + row) / down * block.height + y) * block.width;
-        overflowed |= finish_line(product, pixel, block.width, first_column, upper);
-        if (y + 1 < block.height)
-            overflowed |= finish_line(product, pixel + block.width, block.width, first_column, lower);
+        finish_line(pixel, upper);
+        if (y + 1 < block.height) finish_line(pixel + block.width, lower);
     }
     return overflowed;
 }

@@ -1,0 +1,86 @@
+"""Steps for the layers of a CNN that multiply no matrices: resampling, padding and per-channel normalisation."""
+
+import numpy as np
+
+from engine.backends.cpu_acc.steps import Rule, Step, constant_input, filled, require
+from engine.dtypes import FLOATS
+from engine.graph import Graph, Layer
+
+# In the order of the enums in resize.cpp.
+_COORDINATES = ["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"]
+_ROUNDINGS = ["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
+_LARGEST_BLOCK = 2**15
+
+
+def _resize(layer: Layer, graph: Graph) -> Step:
+    given = layer.attributes
+    mode, rounding = given.get("mode", "nearest"), given.get("nearest_mode", _ROUNDINGS[0])
+    coordinates = given.get("coordinate_transformation_mode", _COORDINATES[0])
+    require(graph.opset >= 11, f"it has no Resize for opset {graph.opset}")
+    require(
+        mode == "nearest" or (mode == "linear" and layer.reads[0] in FLOATS),
+        f"it has no {mode} Resize for {layer.reads[0]}",
+    )
+    require(coordinates in _COORDINATES, f"its Resize has no {coordinates} coordinates")
+    require(rounding in _ROUNDINGS, f"its Resize cannot round by {rounding}")
+    require(not given.get("antialias"), "its Resize does not antialias")
+    require("axes" not in given, "its Resize takes no axes")
+    require(given.get("keep_aspect_ratio_policy", "stretch") == "stretch", "its Resize only stretches")
+    # Exporters fill the slot that they do not use with an empty tensor.
+    targets = [name for name in layer.inputs[2:] if name and graph.types[name].shape != (0,)]
+    require(len(targets) == 1, "its Resize needs either scales or sizes")
+    integers = {"coordinates": _COORDINATES.index(coordinates), "rounding": _ROUNDINGS.index(rounding)}
+    return Step(f"resize_{mode}", [layer.inputs[0], *targets], integers)
+
+
+def _pad(layer: Layer, graph: Graph) -> Step:
+    mode = layer.attributes.get("mode", "constant")
+    require(mode in ("constant", "edge", "reflect"), f"its Pad has no {mode} mode")
+    require(not layer.input(3), "its Pad takes no axes")
+    pads = layer.attributes.get("pads") or constant_input(layer, graph, 1, "pads").reshape(-1).tolist()
+    require(all(0 <= size < 2**31 for size in pads), "its Pad does not crop")
+    if mode != "constant":
+        return Step(
+            "pad_from_edges",
+            layer.inputs[:1],
+            {"pads": pads, "reflects": int(mode == "reflect")},
+            kernel="pad",
+        )
+    value = (
+        constant_input(layer, graph, 2, "values")
+        if layer.input(2)
+        else np.asarray(layer.attributes.get("value", 0))
+    )
+    require(value.size == 1, "its Pad needs a single value")
+    return Step("pad", [layer.inputs[0], filled(value, layer.writes[0])], {"pads": pads})
+
+
+def _depth_to_space(layer: Layer, graph: Graph) -> Step:
+    side, mode = layer.attributes.get("blocksize", 0), layer.attributes.get("mode", "DCR")
+    require(0 < side < _LARGEST_BLOCK and mode in ("DCR", "CRD"), "its blocks are malformed")
+    return Step("depth_to_space", layer.inputs, {"blocksize": side, "channels_first": int(mode == "CRD")})
+
+
+def _normalization(layer: Layer, graph: Graph) -> Step:
+    require(layer.dtypes <= FLOATS, f"it has no {layer.op} for {layer.reads[0]}")
+    require(not layer.attributes.get("training_mode"), f"its {layer.op} does not train")
+    require(layer.attributes.get("spatial", 1), f"its {layer.op} has one mean for each channel")
+    require(graph.rank(layer.inputs[0]) != 1, f"its {layer.op} needs an axis of channels")
+    op = "batch_normalization" if layer.op == "BatchNormalization" else "instance_normalization"
+    return Step(op, layer.inputs, numbers={"epsilon": layer.attributes.get("epsilon", 1e-5)})
+
+
+def _global_max_pool(layer: Layer, graph: Graph) -> Step:
+    rank = graph.rank(layer.inputs[0]) or 0
+    require(rank > 2 and layer.reads[0] in FLOATS, "its GlobalMaxPool needs a float image of known rank")
+    return Step("reduce_max", layer.inputs, {"axes": range(2, rank), "keepdims": 1})
+
+
+RULES: dict[str, Rule] = {
+    "BatchNormalization": _normalization,
+    "DepthToSpace": _depth_to_space,
+    "GlobalMaxPool": _global_max_pool,
+    "InstanceNormalization": _normalization,
+    "Pad": _pad,
+    "Resize": _resize,
+}
