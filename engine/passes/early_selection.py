@@ -7,10 +7,9 @@ the other tokens are computed only to be dropped.
 from dataclasses import dataclass, replace
 
 from engine.graph import DATA, FULLY_CONNECTED, Graph, Layer, TensorType
-from engine.passes.patterns import Rewriter
+from engine.passes.patterns import ACTIVATIONS, Rewriter
 
 _ARITHMETIC = frozenset({"Add", "Div", "Mul", "Sub"})
-_ACTIVATIONS = frozenset({"Erf", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Relu", "Sigmoid", "Tanh"})
 _TO_THE_END = 2**31 - 1
 
 
@@ -110,7 +109,7 @@ def _selected_slots(graph: Graph, layer: Layer, selection: _Selection) -> list[i
         rank = graph.rank(tensor) if tensor else 0
         return rank is not None and rank <= trailing
 
-    if layer.kind == FULLY_CONNECTED or layer.kind in _ACTIVATIONS:
+    if layer.kind == FULLY_CONNECTED or layer.kind in ACTIVATIONS:
         return [DATA] if holds_axis(layer.inputs[DATA]) else []
     is_norm = (
         layer.kind == "LayerNormalization" and layer.attributes.get("axis", -1) % len(shape) > selection.axis

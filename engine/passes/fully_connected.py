@@ -1,11 +1,13 @@
 """Recognises FullyConnected: a Gemm, or a MatMul with a two-dimensional right side, and the bias Add after it."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from engine import dtypes
 from engine.dtypes import FLOAT32, FLOATS, Array
 from engine.graph import FULLY_CONNECTED, Graph, Layer, TensorType
-from engine.passes.patterns import Rewriter, either_order, fused, private_producer, producer
+from engine.passes.patterns import ACTIVATIONS, Rewriter, either_order, fused, private_producer, producer
 
 
 def match_fully_connected(last: Layer, rewriter: Rewriter) -> list[Layer] | None:
@@ -23,6 +25,21 @@ def match_fully_connected(last: Layer, rewriter: Rewriter) -> list[Layer] | None
     elif last.kind in ("MatMul", "Gemm") and _qualifies(graph, last):
         return _build(rewriter, last, last, last.input(2), last.attributes.get("beta", 1.0))
     return None
+
+
+def match_activation_after_reshape(activation: Layer, rewriter: Rewriter) -> list[Layer] | None:
+    """Puts the activation next to its FullyConnected, which can then absorb it. GPT-2 has a Reshape between."""
+    graph = rewriter.graph
+    reshape = (
+        private_producer(graph, activation.inputs[0], "Reshape") if activation.kind in ACTIVATIONS else None
+    )
+    if reshape is None or not private_producer(graph, reshape.inputs[0], FULLY_CONNECTED):
+        return None
+    activated = rewriter.tensor(f"{reshape.inputs[0]}_activated", graph.types[reshape.inputs[0]])
+    return [
+        replace(activation, inputs=reshape.inputs[:1], outputs=(activated,)),
+        replace(reshape, inputs=(activated, *reshape.inputs[1:]), outputs=activation.outputs),
+    ]
 
 
 def _qualifies(graph: Graph, product: Layer) -> bool:

@@ -8,6 +8,8 @@ from engine import dtypes
 from engine.dtypes import Array
 from engine.graph import Graph, Layer, TensorType
 
+ACTIVATIONS = frozenset({"Erf", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Relu", "Sigmoid", "Tanh"})
+
 
 class Rewriter:
     """A graph, and the tensors and names that a pass adds to it."""

@@ -5,7 +5,7 @@ from engine.passes.attention import match_attention
 from engine.passes.conv_folding import match_batch_norm_after_conv, match_pad_before_conv
 from engine.passes.early_selection import select_early
 from engine.passes.folding import fold
-from engine.passes.fully_connected import match_fully_connected
+from engine.passes.fully_connected import match_activation_after_reshape, match_fully_connected
 from engine.passes.gelu import match_gelu
 from engine.passes.layer_norm import match_layer_norm
 from engine.passes.patterns import rewrite
@@ -16,6 +16,7 @@ _MATCHERS = (
     match_gelu,
     match_attention,
     match_fully_connected,
+    match_activation_after_reshape,
     match_batch_norm_after_conv,
     match_pad_before_conv,
 )

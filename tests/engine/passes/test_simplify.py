@@ -168,3 +168,13 @@ def test_a_vast_constant_is_not_folded():
     assert "ConstantOfShape" in simplified(
         model, model.ReduceSum(model.Add(model.ConstantOfShape([1100, 1000]), model.Floor("x")))
     )
+
+
+@pytest.mark.parametrize("reshaped_is_read", [False, True])
+def test_an_activation_moves_next_to_its_product(reshaped_is_read):
+    model = Model()
+    reshaped = model.Reshape(model.Gemm(model.given(normal(6, 4)), normal(4, 5)), [2, 3, 5])
+    outputs = [model.Tanh(reshaped), *[reshaped] * reshaped_is_read]
+    assert simplified(model, *outputs)[1:] == (
+        ["Reshape", "Tanh"] if reshaped_is_read else ["Tanh", "Reshape"]
+    )

@@ -85,6 +85,7 @@ struct Product {
     DType dtype = DType::Float32;
     bool widens = false;  // Once rounded, the outputs are stored as float32.
     int64_t out_stride = 0;
+    bool outgrows_cache = false;  // Only then does prefetching the outputs gain more than it costs.
 };
 
 // Rows of 2x2 patches of a convolution's output, counted through the whole batch.

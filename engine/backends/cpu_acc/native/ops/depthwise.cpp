@@ -47,7 +47,7 @@ void depthwise_convolution(Call& call) {
                  weights = as_float32(call, call.input(kWeights));
     const DataReader read_data(call, data);
 
-    constexpr int64_t kPixelsPerBand = 1024;
+    constexpr int64_t kPixelsPerBand = 512;
     const int64_t tallest = std::max(kPixelsPerBand / x.padded() / y.stride, y.reach());
     const int64_t height = divide_up(y.out, divide_up(y.out, tallest)), bands = divide_up(y.out, height);
     const int64_t line = x.padded() * kPanelWidth, panels = divide_up(window.channels, kPanelWidth);

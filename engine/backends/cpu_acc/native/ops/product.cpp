@@ -7,6 +7,8 @@
 namespace narrowcast {
 namespace {
 
+constexpr int64_t kCachedBytes = 1 << 20;
+
 void read_into(const Call& call, const Tensor& tensor, int64_t offset, int64_t step, int64_t count,
                float* out) {
     if (step == 1) return call.kernels.widen(tensor.dtype, tensor.at(offset), out, count);
@@ -186,6 +188,7 @@ Product Epilogue::product(int64_t first_column) const {
     product.columns = product.out_stride = columns_;
     product.out = result_.at(first_column);
     product.dtype = rounding_dtype(call_);
+    product.outgrows_cache = result_.bytes() > kCachedBytes;
     product.widens = product.dtype != result_.dtype;
     if (bias_.data) product.bias = bias_.as<float>() + first_column;
     if (column_scales_.data) product.column_scales = column_scales_.as<float>() + first_column;

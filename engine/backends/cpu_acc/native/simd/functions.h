@@ -42,6 +42,12 @@ ALWAYS_INLINE Vec exponential_of_negative(Vec x) {
     return Vec(Ints(mantissa * two_to(power)) & ~(x < -80.0f));
 }
 
+// 1 + e^x. One factor is enough: it is infinite where the reciprocal of the sum would be subnormal.
+ALWAYS_INLINE Vec one_plus_exponential(Vec x) {
+    const auto [mantissa, power] = split_exp(at_most(at_least(x, splat(-30.0f)), splat(89.0f)));
+    return mantissa * two_to(power) + 1.0f;
+}
+
 // Exactly +-1 from `limit` on, where the fit ends.
 ALWAYS_INLINE Vec saturate(Vec x, float limit, Vec inside) {
     return magnitude(x) >= limit ? Vec((Bits(x) & 0x80000000) | 0x3f800000) : inside;
@@ -91,14 +97,14 @@ ALWAYS_INLINE void with_function(Activation function, Loop loop) {
         FUNCTION(Erf, error_function(x));
         FUNCTION(Exp, exponential(x));
         FUNCTION(Gelu, gelu(x));
-        FUNCTION(GeluTanh, x / (1.0f + exponential(x * (-1.59576912f - 0.0713548163f * x * x))));
+        FUNCTION(GeluTanh, x / one_plus_exponential(x * (-1.59576912f - 0.0713548163f * x * x)));
         FUNCTION(HardSigmoid, hard_sigmoid(x, alpha, beta));
         FUNCTION(HardSwish, x * hard_sigmoid(x, 1.0f / 6, 0.5f));
         FUNCTION(LeakyRelu, x < 0.0f ? x * alpha : x);
         FUNCTION(Neg, -x);
         FUNCTION(Reciprocal, 1.0f / x);
         FUNCTION(Relu, at_least(x, Vec{}));
-        FUNCTION(Sigmoid, 1.0f / (1.0f + exponential(-x)));
+        FUNCTION(Sigmoid, 1.0f / one_plus_exponential(-x));
         FUNCTION(Sqrt, square_root(x));
         FUNCTION(Tanh, hyperbolic_tangent(x));
     }

@@ -94,7 +94,7 @@ bool multiply_panel(const Product& product, int64_t row, int64_t end_row, int64_
         int64_t summed = 0;
         do {
             const int64_t rows = tiling.rows(tile);
-            prefetch_outputs(product, row + summed, rows, first_column);
+            if (product.outgrows_cache) prefetch_outputs(product, row + summed, rows, first_column);
             accumulate_rows<Tiles>(rows, product, row + summed, panel, ahead, sums + summed * kPanelWidth);
             summed += rows;
             ahead.next_tile();
