@@ -85,7 +85,7 @@ void exercise_rows(const Kernels& kernels, Floats& results) {
 }
 
 void exercise_products(const Kernels& kernels, Floats& results) {
-    constexpr int64_t kRows = 12, kDepth = 22, kColumns = 27;
+    constexpr int64_t kRows = 12, kDepth = 22, kColumns = 23;
     const Floats values = pattern(2 * 9 * kDepth * kPanelWidth);
     Floats out(kRows * kColumns), weights(values.size());
     const auto keep = [&] { append(results, out); };

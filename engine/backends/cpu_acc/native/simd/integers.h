@@ -144,11 +144,12 @@ struct IntegerTiles {
 #else
     static constexpr int kMostRows = kTileRows;
 #endif
+    static constexpr bool kHasOneHeight = false;
     static constexpr int kBytesPerDepth = kPanelWidth;
     static constexpr int kDepthPerStep = kDepthBlock;
 
     template <int kRows>
-    static __attribute__((noinline)) void accumulate(const Product& product, int64_t first_row,
+    static __attribute__((noinline)) void accumulate(const Product& product, int64_t first_row, int64_t,
                                                      const char* panel, const Lookahead& ahead, float* tile) {
         const QuantizedRow* rows = product.quantized + first_row;
         // Unsigned, since with the weights' offset a sum may wrap on its way.

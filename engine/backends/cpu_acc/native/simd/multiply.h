@@ -39,25 +39,32 @@ struct BFloat16Line : FloatLine<BFloat16> {
     }
 };
 
-template <class Line>
+// kUsedVectors of a line's vectors hold columns; the rest are padding, and are not multiplied.
+template <class Line, int kUsedVectors = kVectors>
 struct FloatTiles {
+    // Without all its vectors a tile waits on the multiplier's latency, so two rows take as long as six.
+    static constexpr bool kHasOneHeight = kUsedVectors < kVectors;
     static constexpr int kMostRows = kTileRows;
     static constexpr int kBytesPerDepth = Line::kBytes;
     static constexpr int kDepthPerStep = 4;
 
     template <int kRows>
-    static __attribute__((noinline)) void accumulate(const Product& product, int64_t first_row,
+    static __attribute__((noinline)) void accumulate(const Product& product, int64_t first_row, int64_t count,
                                                      const char* line, const Lookahead& ahead, float* tile) {
         const float* rows[kRows];
-        for (int r = 0; r < kRows; ++r)
-            rows[r] = product.rows + (product.row_offsets ? product.row_offsets[first_row + r]
-                                                          : (first_row + r) * product.row_stride);
+        for (int r = 0; r < kRows; ++r) {
+            const int64_t row = first_row + (kHasOneHeight && r >= count ? 0 : r);
+            rows[r] =
+                product.rows + (product.row_offsets ? product.row_offsets[row] : row * product.row_stride);
+        }
 
         Vec sums[kRows][kVectors] = {};
         const auto add_line = [&](int64_t k, const char* from) __attribute__((always_inline)) {
             Vec weights[kVectors];
             Line::read(from, weights);
-            for_tile<kRows>(TILE_BODY(r, v) { multiply_add(splat(rows[r][k]), weights[v], sums[r][v]); });
+            for_tile<kRows>(TILE_BODY(r, v) {
+                if (v < kUsedVectors) multiply_add(splat(rows[r][k]), weights[v], sums[r][v]);
+            });
         };
 
         Lookahead wanted = ahead;
@@ -105,16 +112,24 @@ bool multiply_panel(const Product& product, int64_t row, int64_t end_row, int64_
     return overflowed;
 }
 
+template <class Line>
+bool multiply_floats(const Product& product, int64_t first_row, int64_t end_row, int64_t panel) {
+    if constexpr (kVectors > 1)
+        if (product.columns - panel * kPanelWidth <= kPanelWidth / 2)
+            return multiply_panel<FloatTiles<Line, kVectors / 2>>(product, first_row, end_row, panel);
+    return multiply_panel<FloatTiles<Line>>(product, first_row, end_row, panel);
+}
+
 bool multiply(const Product& product, int64_t first_row, int64_t end_row, int64_t panel) {
     switch (product.weight_dtype) {
         case DType::Float16:
-            return multiply_panel<FloatTiles<FloatLine<Float16>>>(product, first_row, end_row, panel);
+            return multiply_floats<FloatLine<Float16>>(product, first_row, end_row, panel);
         case DType::BFloat16:
-            return multiply_panel<FloatTiles<BFloat16Line>>(product, first_row, end_row, panel);
+            return multiply_floats<BFloat16Line>(product, first_row, end_row, panel);
         case DType::Int8:
             return multiply_panel<IntegerTiles>(product, first_row, end_row, panel);
         default:
-            return multiply_panel<FloatTiles<FloatLine<Float32>>>(product, first_row, end_row, panel);
+            return multiply_floats<FloatLine<Float32>>(product, first_row, end_row, panel);
     }
 }
 

@@ -1,6 +1,6 @@
 // What the float and the integer products share: a tile is a few rows times one panel, summed in registers.
 //
-// A `Tiles` class gives kMostRows, kBytesPerDepth, kDepthPerStep and accumulate<kRows>().
+// A `Tiles` class gives kMostRows, kHasOneHeight, kBytesPerDepth, kDepthPerStep and accumulate<kRows>().
 #pragma once
 
 #include "simd/vec.h"
@@ -82,9 +82,9 @@ struct Lookahead {
 template <class Tiles, int kRows = Tiles::kMostRows>
 ALWAYS_INLINE void accumulate_rows(int64_t rows, const Product& product, int64_t first_row, const char* panel,
                                    const Lookahead& ahead, float* tile) {
-    if (rows == kRows)
-        Tiles::template accumulate<kRows>(product, first_row, panel, ahead, tile);
-    else if constexpr (kRows > 1)
+    if (rows == kRows || Tiles::kHasOneHeight)
+        Tiles::template accumulate<kRows>(product, first_row, rows, panel, ahead, tile);
+    else if constexpr (kRows > 1 && !Tiles::kHasOneHeight)
         accumulate_rows<Tiles, kRows - 1>(rows, product, first_row, panel, ahead, tile);
 }
 
