@@ -238,7 +238,7 @@ def _read_plan(folder: Path, *, arrays: bool) -> Any:
     document = Archive(folder / _PLAN_FILE).read(arrays=arrays)
     if document["fingerprint"] != fingerprint():
         raise DamagedNetwork(
-            "the network was saved by another engine or on another kind of CPU. Optimize it again."
+            "the network was saved by another engine or on another kind of CPU or GPU. Optimize it again."
         )
     return document
 

@@ -71,6 +71,9 @@ def optimize(
         raised, lambda: report("verify" if (done := next(trials)) else "compile", 0.95 - 4 / (10 + done))
     )
     build = outcome.build
+    # The GPU's libraries choose kernels by batch size, and their rounding would hide whether rows interact.
+    on_gpu = any(layer.backend == "GpuAcc" for layer in build.plan.layers)
+    steady = reference_build(source, threads).plan if on_gpu else build.plan
 
     description = Description(
         options=options.shown(),
@@ -79,7 +82,7 @@ def optimize(
         layers=build.plan.layers,
         summary=summarize(source, build.final, build.plan.layers),
         accuracy=outcome.accuracy,
-        batching=prove_batching(graph, build.plan, baseline),
+        batching=prove_batching(graph, steady, baseline),
         warnings=[
             *policy.warnings,
             *selectors.warnings,

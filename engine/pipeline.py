@@ -77,7 +77,7 @@ class Compiler:
             }
             if not scraps:
                 return placed
-            moved |= scraps
+            moved |= {name: moved.get(name, {}) | why for name, why in scraps.items()}
 
     def _compile(self, graph: Graph) -> Plan:
         stages, layers = [], []
@@ -92,7 +92,8 @@ class Compiler:
                 raise _CompileFailed(part, error) from error
             stages.append(Stage(part.backend, part.inputs, part.outputs, compiled.program, executable))
             layers += [
-                describe_layer(layer, graph, compiled.kernels[layer.name], number) for layer in part.layers
+                describe_layer(layer, graph, compiled.kernels[layer.name], number)
+                for layer in compiled.layers or part.layers
             ]
         results = {info.name: tensor for info, tensor in zip(graph.outputs, graph.results, strict=True)}
         constants = {tensor: graph.constants[tensor] for tensor in graph.results if tensor in graph.constants}

@@ -15,6 +15,15 @@ settings.load_profile("seeded")
 ROOT = Path(__file__).parent.parent
 
 
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="use the GPU; for tests/engine/gpu only")
+
+
+def pytest_configure(config):
+    if not config.getoption("gpu"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Other tests expect the CPU's backends to be the default.
+
+
 @pytest.fixture(scope="session")
 def shared_models():
     """The folder of other people's models, which the repository does not hold."""

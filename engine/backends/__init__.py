@@ -6,11 +6,12 @@ from engine.backends.base import Backend
 from engine.backends.cpu_acc import CpuAcc
 from engine.backends.cpu_ort import CpuOrt
 from engine.backends.cpu_ref import CpuRef
+from engine.backends.gpu_acc import GpuAcc
 from engine.description import BackendInfo
 from engine.errors import NoBackend
 from engine.options import BACKEND_IDS, Options
 
-BACKENDS: tuple[type[Backend], ...] = (CpuAcc, CpuOrt, CpuRef)
+BACKENDS: tuple[type[Backend], ...] = (GpuAcc, CpuAcc, CpuOrt, CpuRef)
 
 
 def create_backends() -> dict[str, Backend]:

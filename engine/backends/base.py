@@ -32,6 +32,8 @@ class Compiled:
     """JSON's types and NumPy arrays. It is saved as it is, and its arrays come back memory-mapped."""
     kernels: Mapping[str, str]
     """The kernel that runs each layer."""
+    layers: Sequence[Layer] | None = None
+    """What runs, if that is more than the partition's layers: a backend with a device adds its MemCopy layers."""
 
 
 class Backend(ABC):
@@ -49,6 +51,10 @@ class Backend(ABC):
     def weakness(self, layer: Layer, graph: Graph) -> str | None:
         """Why a later preference should get a layer that this backend takes, if there is one that takes it."""
         return None
+
+    def as_run(self, layer: Layer) -> Layer:
+        """A layer that this backend takes, in the dtypes that it will really read and write, with a reason."""
+        return layer
 
     @abstractmethod
     def compile(self, partition: Partition, graph: Graph) -> Compiled: ...

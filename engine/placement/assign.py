@@ -110,7 +110,7 @@ class _Assigner:
         backend = self._policy.backends[name]
         refusal = backend.refusal(layer, self._graph)
         if refusal is None:
-            return replace(layer, backend=name), ""
+            return replace(backend.as_run(layer), backend=name), ""
         wide = in_float32(layer)
         if layer.is_converter or is_plain(layer) or backend.refusal(wide, self._graph):
             return None, f"{name}: {refusal}"

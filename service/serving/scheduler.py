@@ -65,6 +65,8 @@ class Scheduler:
         self._predictable = network.predictable
         # Where run time depends on values, one request could hold its batch mates past their deadlines.
         self._batches = network.batching.safe and network.predictable
+        # However short its run, a network on the GPU may have to wait for another's.
+        self._never_waits = all(layer.backend != "GpuAcc" for layer in network.layers)
         self._lock = threading.Lock()
         self._queue: deque[_Ticket] = deque()
         self._caught_up: deque[_Ticket] = deque()
@@ -81,7 +83,7 @@ class Scheduler:
         ticket = _Ticket(
             call, feed, queued_ns, batching.shapes_of(feed) if plain and self._predictable else None
         )
-        quick = ticket.shapes in self._quick and not self._workers
+        quick = self._never_waits and ticket.shapes in self._quick and not self._workers
         if (call.crowded or not quick) and plain and self._batches and (rows := batching.rows_of(feed)):
             ticket.rows, ticket.batch_key = rows, (batching.row_shapes(feed), call.outputs)
         if quick:

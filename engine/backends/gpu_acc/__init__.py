@@ -1,0 +1,72 @@
+"""NVIDIA GPUs through PyTorch: cuBLAS and cuDNN, replayed as CUDA graphs. Only compiling and loading import it."""
+
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary, WeakValueDictionary
+
+from engine.backends.base import Backend, Compiled, Executable, Partition
+from engine.backends.gpu_acc import operators
+from engine.backends.gpu_acc.discovery import Gpu, discover
+from engine.backends.gpu_acc.program import compile_partition
+from engine.backends.gpu_acc.survey import Survey
+from engine.description import BackendInfo
+from engine.graph import Graph, Layer
+
+if TYPE_CHECKING:
+    from engine.backends.gpu_acc.device import Device
+
+
+class GpuAcc(Backend):
+    id = "GpuAcc"
+
+    def __init__(self, device: "Device | None" = None) -> None:
+        """Tests give a device. Without one it is the first CUDA device, or the backend is unavailable."""
+        self._given = device
+        self._gpu = Gpu(device.name) if device else discover()
+        self._surveys: WeakKeyDictionary[Graph, Survey] = WeakKeyDictionary()
+        self._uploaded: WeakValueDictionary[tuple[str, bool], Any] = WeakValueDictionary()
+
+    def info(self) -> BackendInfo:
+        gpu = self._gpu
+        return BackendInfo(
+            id=self.id,
+            available=gpu.fault is None,
+            reason=gpu.fault,
+            dtypes=list(gpu.dtypes),
+            device=gpu.name,
+        )
+
+    def refusal(self, layer: Layer, graph: Graph) -> str | None:
+        if fault := operators.refusal(layer, graph, self._gpu.dtypes):
+            return fault
+        if not self._survey(graph).has_known_sizes(layer):
+            return f"the sizes of this {layer.op} come from computed values, which the GPU would have to wait for"
+        return None
+
+    def weakness(self, layer: Layer, graph: Graph) -> str | None:
+        if not layer.is_converter:
+            return None
+        neighbours = [graph.producers.get(layer.inputs[0]), *graph.readers(layer.outputs[0])]
+        on_gpu = any(neighbour and neighbour.backend == self.id for neighbour in neighbours)
+        return None if on_gpu else "neither neighbour of this converter is on the GPU"
+
+    def as_run(self, layer: Layer) -> Layer:
+        return operators.as_run(layer)
+
+    def compile(self, partition: Partition, graph: Graph) -> Compiled:
+        device = self._device()
+        return compile_partition(partition, graph, self._survey(graph), device.place.type, device.fuses_conv)
+
+    def load(self, program: Any, threads: int) -> Executable:
+        from engine.backends.gpu_acc.runner import Runner
+
+        return Runner(program, self._device(), self._uploaded)
+
+    def _device(self) -> "Device":
+        from engine.backends.gpu_acc.cuda import open_cuda
+
+        return self._given or open_cuda()
+
+    def _survey(self, graph: Graph) -> Survey:
+        if graph not in self._surveys:
+            self._surveys[graph] = Survey.of(graph)
+        return self._surveys[graph]

@@ -1,0 +1,221 @@
+"""Convolution, pooling and resizing. Images are channels-last from their first Conv on, and keep ONNX's shapes."""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from engine.backends.gpu_acc.faults import is_out_of_memory
+from engine.backends.gpu_acc.kernels.call import Call, Kernel, axis_of
+
+
+@dataclass(frozen=True)
+class _Window:
+    strides: list[int]
+    dilations: list[int]
+    before: list[int]
+    after: list[int]
+    overhang: list[int]
+    """What `ceil_mode` adds beyond the padding."""
+    positions: list[int]
+
+    @classmethod
+    def over(cls, x: Tensor, kernel: Sequence[int], call: Call) -> Self:
+        given, spatial = call.attributes, len(kernel)
+        if x.ndim != spatial + 2:
+            raise ValueError(f"an input of shape {list(x.shape)} does not have {spatial} spatial dimensions")
+        strides, dilations = (list(given.get(name, [1] * spatial)) for name in ("strides", "dilations"))
+        auto_pad = given.get("auto_pad", "NOTSET")
+        pads = given["pads"] if "pads" in given and auto_pad != "VALID" else [0] * 2 * spatial
+        axes = []
+        for axis, (size, stride) in enumerate(zip(x.shape[2:], strides, strict=True)):
+            reach, before, after = (kernel[axis] - 1) * dilations[axis] + 1, pads[axis], pads[axis + spatial]
+            if auto_pad.startswith("SAME"):
+                total = max(0, (size - 1) // stride * stride + reach - size)
+                before = (total + (auto_pad == "SAME_LOWER")) // 2
+                after = total - before
+            room = before + size + after - reach
+            rounds_up = given.get("ceil_mode") and room + -room % stride < before + size
+            overhang = -room % stride if rounds_up else 0
+            if room + overhang < 0:
+                raise ValueError(f"an input of shape {list(x.shape)} is smaller than its window")
+            axes.append((before, after, overhang, (room + overhang) // stride + 1))
+        return cls(strides, dilations, *map(list, zip(*axes, strict=True)))
+
+    def is_symmetric(self, within: Sequence[int] = ()) -> bool:
+        """Whether the library can do the padding. For pooling, it does so only up to half the window."""
+        fits = all(2 * pad <= size for pad, size in zip(self.before, within, strict=False))
+        return self.before == self.after and not any(self.overhang) and fits
+
+    def padded(self, x: Tensor, fill: float, overhang_fill: float | None = None) -> Tensor:
+        x = functional.pad(x, _sides(self.before, self.after), value=fill)
+        if any(self.overhang):
+            ends = _sides([0] * len(self.overhang), self.overhang)
+            x = functional.pad(x, ends, value=fill if overhang_fill is None else overhang_fill)
+        return x
+
+
+def _sides(before: Sequence[int], after: Sequence[int]) -> list[int]:
+    return [side for pair in zip(before[::-1], after[::-1], strict=True) for side in pair]
+
+
+def _channels_last(x: Tensor) -> Tensor:
+    return x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
+
+
+def _conv(
+    call: Call, x: Tensor, weights: Tensor, bias: Tensor | None = None, residual: Tensor | None = None
+) -> Tensor:
+    window, groups = _Window.over(x, weights.shape[2:], call), call.attributes.get("group", 1)
+    if x.shape[1] != weights.shape[1] * groups:
+        raise ValueError(
+            f"an input of shape {list(x.shape)} does not have {weights.shape[1] * groups} channels"
+        )
+    shape, pads = (len(x), len(weights), *window.positions), window.before
+    call.make_room(math.prod(shape))
+    if not window.is_symmetric():
+        x, pads = window.padded(x, 0), [0] * len(pads)
+    x, weights = _channels_last(x), _channels_last(weights.to(x.dtype))
+    settings = (window.strides, pads, window.dilations)
+    fused = "activation" in call.attributes
+    # The fused call checks no shapes, and does not broadcast.
+    fits = bias is not None and bias.shape == shape[1:2] and (residual is None or residual.shape == shape)
+    if fused and fits and x.numel():
+        with suppress(RuntimeError):  # cuDNN has no fused engine for some shapes.
+            return _fused_conv(x, weights, bias, residual, settings)
+    result = torch.convolution(x, weights, bias, *settings, False, [0] * len(pads), groups)
+    result = result if residual is None else result + residual
+    return result.relu_() if fused else result
+
+
+def _fused_conv(
+    x: Tensor, weights: Tensor, bias: Tensor | None, residual: Tensor | None, settings: tuple[list[int], ...]
+) -> Tensor:
+    strides, pads, dilations = settings
+    if residual is None:
+        return torch.cudnn_convolution_relu(x, weights, bias, strides, pads, dilations, 1)
+    return torch.cudnn_convolution_add_relu(
+        x, weights, _channels_last(residual), 1.0, bias, strides, pads, dilations, 1
+    )
+
+
+def fused_conv_works(dtype: torch.dtype, place: torch.device) -> bool:
+    """Whether cuDNN's Conv with bias, residual and Relu gives the right answer here. Few programs use it."""
+    random = np.random.default_rng(0)
+    x, weights, bias, residual = (
+        torch.from_numpy(
+            random.integers(-1, 2, shape).astype(np.float32)
+        )  # Their sums are exact in bfloat16.
+        for shape in ((2, 32, 9, 9), (32, 32, 3, 3), (32,), (2, 32, 9, 9))
+    )
+    expected = functional.conv2d(x, weights, bias, padding=1)
+    moved = [_channels_last(tensor.to(place, dtype)) for tensor in (x, weights, bias, residual)]
+    try:
+        for added, answer in ((None, expected), (moved[3], expected + residual)):
+            # Without a residual, PyTorch has cuDNN add zero times the unwritten result. This leaves NaN there.
+            torch.full_like(moved[3], math.nan)
+            found = _fused_conv(moved[0], moved[1], moved[2], added, ([1, 1], [1, 1], [1, 1]))
+            if not torch.allclose(found.to("cpu", torch.float32), answer.relu(), atol=0.1):
+                return False
+    except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise
+        return False
+    return True
+
+
+def _conv_transpose(call: Call, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
+    given, spatial = call.attributes, weights.ndim - 2
+    strides, dilations = (given.get(name, [1] * spatial) for name in ("strides", "dilations"))
+    pads, extra = given.get("pads", [0] * 2 * spatial), given.get("output_padding", [0] * spatial)
+    x, weights = _channels_last(x), _channels_last(weights)
+    whole = torch.convolution(
+        x, weights, bias, strides, [0] * spatial, dilations, True, extra, given.get("group", 1)
+    )
+    for axis, size in enumerate(whole.shape[2:]):
+        whole = whole.narrow(axis + 2, pads[axis], size - pads[axis] - pads[axis + spatial])
+    return whole
+
+
+def _max_pool(call: Call, x: Tensor) -> Tensor:
+    kernel = call.attributes["kernel_shape"]
+    window = _Window.over(x, kernel, call)
+    pool = functional.max_pool1d if len(kernel) == 1 else functional.max_pool2d
+    if window.is_symmetric(kernel):
+        return pool(x, kernel, window.strides, window.before, window.dilations)
+    return pool(window.padded(x, -math.inf), kernel, window.strides, 0, window.dilations)
+
+
+def _average_pool(call: Call, x: Tensor) -> Tensor:
+    kernel, counts_padding = call.attributes["kernel_shape"], call.attributes.get("count_include_pad", 0)
+    window = _Window.over(x, kernel, call)
+    pool = functional.avg_pool1d if len(kernel) == 1 else functional.avg_pool2d
+    if window.is_symmetric(kernel):
+        return pool(x, kernel, window.strides, window.before, False, bool(counts_padding))
+    counted = window.padded(x.new_ones((1, 1, *x.shape[2:]), dtype=torch.float32), counts_padding, 0)
+    return pool(window.padded(x.float(), 0), kernel, window.strides) / pool(counted, kernel, window.strides)
+
+
+def _spatial_axes(x: Tensor) -> list[int]:
+    if x.ndim < 3:
+        raise ValueError(f"an input of shape {list(x.shape)} has no spatial dimension")
+    return list(range(2, x.ndim))
+
+
+def _resize(call: Call, x: Tensor, region: Any = None, scales: Any = None, sizes: Any = None) -> Tensor:
+    axes = [axis_of(axis, x.ndim) for axis in call.attributes.get("axes", range(x.ndim))]
+    old = np.array([x.shape[axis] for axis in axes], np.float32)
+    if not old.all() or min(sizes or scales) <= 0:
+        raise ValueError(f"an input of shape {list(x.shape)} cannot be resized by {sizes or scales}")
+    factors = np.array(sizes, np.float32) / old if sizes else np.array(scales, np.float32)
+    sizes = sizes or [int(size) for size in old * factors]
+    call.make_room(x.numel() // math.prod(x.shape[axis] for axis in axes) * math.prod(sizes))
+    for axis, size, factor in zip(axes, sizes, factors.tolist(), strict=True):
+        if factor == 1:
+            continue
+        last = x.shape[axis] - 1
+        places = _source_places(call, last + 1, size, factor).clamp_(0, last)
+        if call.attributes.get("mode", "nearest") == "nearest":
+            rounded = _ROUNDINGS[call.attributes.get("nearest_mode", "round_prefer_floor")](places)
+            x = x.index_select(axis, rounded.long().clamp_(0, last))
+        else:
+            below = places.long().clamp_(0, last)
+            ends = (x.index_select(axis, index).float() for index in (below, (below + 1).clamp_(max=last)))
+            x = torch.lerp(next(ends), next(ends), (places - below).reshape(-1, *[1] * (x.ndim - 1 - axis)))
+    return x
+
+
+def _source_places(call: Call, old: int, new: int, factor: float) -> Tensor:
+    mode = call.attributes.get("coordinate_transformation_mode", "half_pixel")
+    places = torch.arange(new, dtype=torch.float32, device=call.place)
+    if new == 1 and mode != "half_pixel":
+        return places
+    # By a tensor, since CUDA would multiply by the inverse of a number, and so miss whole places.
+    if mode == "align_corners":
+        return places * (old - 1) / torch.full_like(places, new - 1)
+    centre = 0 if mode == "asymmetric" else 0.5
+    return (places + centre) / torch.full_like(places, factor) - centre
+
+
+_ROUNDINGS = {
+    "ceil": torch.ceil,
+    "floor": torch.floor,
+    "round_prefer_ceil": lambda places: torch.floor(places + 0.5),
+    "round_prefer_floor": lambda places: torch.ceil(places - 0.5),
+}
+
+KERNELS: dict[str, Kernel] = {
+    "AveragePool": _average_pool,
+    "Conv": _conv,
+    "ConvTranspose": _conv_transpose,
+    "GlobalAveragePool": lambda call, x: x.mean(_spatial_axes(x), keepdim=True),
+    "GlobalMaxPool": lambda call, x: x.amax(_spatial_axes(x), keepdim=True),
+    "MaxPool": _max_pool,
+    "Resize": _resize,
+}

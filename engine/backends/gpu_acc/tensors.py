@@ -1,0 +1,29 @@
+"""Between NumPy's arrays and PyTorch's tensors on the host."""
+
+import torch
+
+from engine.dtypes import BFLOAT16, Array, numpy_dtype
+
+
+def torch_dtype(name: str) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype
+
+
+def as_array(tensor: torch.Tensor) -> Array:
+    """A view. PyTorch does not know NumPy's bfloat16, so that goes by way of its bits."""
+    is_bfloat16 = tensor.dtype == torch.bfloat16
+    array: Array = (tensor.view(torch.int16) if is_bfloat16 else tensor).numpy()
+    return array.view(numpy_dtype(BFLOAT16)) if is_bfloat16 else array
+
+
+def filled(tensor: torch.Tensor, array: Array) -> torch.Tensor:
+    """Copies, since PyTorch takes neither a read-only array nor a reversed one."""
+    as_array(tensor)[...] = array
+    return tensor
+
+
+def from_array(array: Array, *, channels_last: bool = False) -> torch.Tensor:
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    dtype = torch_dtype(array.dtype.name)
+    return filled(torch.empty(array.shape, dtype=dtype, device="cpu", memory_format=layout), array)
