@@ -1,4 +1,4 @@
-"""The conformance cases of the operators that GpuAcc has and CpuAcc lacks."""
+"""The conformance cases of what GpuAcc has and CpuAcc lacks."""
 
 import numpy as np
 
@@ -65,3 +65,10 @@ def resize(d, op):
         {"mode": "linear", "coordinate_transformation_mode": "align_corners"},
     )
     return d.Resize(x, *d.pick(("", scales), ("", "", np.array([1, 2, 8, 2]))), **settings)
+
+
+@case("Pad")
+def pad(d, op):
+    shape, mode = d.shape((2, 1, 3), least=7), d.pick("reflect", "edge", "wrap", "constant")
+    pads = [d.pick(1, 0, 3, *[-2] * (mode == "constant")) for _ in shape * 2]
+    return d.Pad(d.tensor(shape), pads, *d.pick([], [1.5]), mode=mode)

@@ -72,6 +72,7 @@ class Libraries(TorchDispatchMode):
             assert all(map(is_on_device, tensors_in((args, kwargs)))), (
                 f"{operator} reads the host in a capture"
             )
+            assert tensors_in(args) or kwargs["device"] == device.place, f"{operator} makes a tensor on the host"
         result = device.launch(operator, args, kwargs)
         if device.captured is not None and not operator.is_view:
             device.captured.append((operator, args, kwargs, list(map(put_on_device, tensors_in(result)))))
@@ -89,7 +90,8 @@ def is_on_device(tensor):
 
 class Simulated(Device):
     def __init__(self):
-        super().__init__(torch.device("cpu"), "cpu (a stand-in for tests)", memory_bytes=2**36)
+        # The index tells a tensor that is made on the device from one that is made on the host.
+        super().__init__(torch.device("cpu", 1), "cpu (a stand-in for tests)", memory_bytes=2**36)
         self.kernels = dict(CUDA_KERNELS)
         self.free_bytes = math.inf
         self.lost = False

@@ -19,7 +19,7 @@ from tests.engine.backends.test_conformance import EXTRA_PRECISIONS, PRECISIONS,
 from tests.engine.gpu import cases as own
 from tests.engine.models import literal
 
-CASES = own.CASES | shared.CASES
+CASES = shared.CASES | own.CASES
 # The libraries round a Conv before its bias, and attention's shares before they are applied.
 ROUNDED_TWICE = ("Attention", "Conv", "ConvTranspose")
 

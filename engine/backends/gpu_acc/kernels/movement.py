@@ -87,14 +87,16 @@ def _pad(
         raise ValueError(f"{len(pads)} pads do not suit {len(listed)} axes")
     by_axis = {axis: (pads[index], pads[index + len(listed)]) for index, axis in enumerate(listed)}
     sides = [by_axis.get(axis, (0, 0)) for axis in range(x.ndim)]
-    call.make_room(math.prod(size + sum(pair) for size, pair in zip(x.shape, sides, strict=True)))
+    grown = [(max(before, 0), max(after, 0)) for before, after in sides]
+    call.make_room(math.prod(size + sum(pair) for size, pair in zip(x.shape, grown, strict=True)))
     if mode == "constant":
         fill = call.attributes.get("value", 0) if value in (None, []) else single(value)
-        return functional.pad(x, [side for pair in reversed(sides) for side in pair], value=call.held(fill))
+        x = functional.pad(x, [side for pair in reversed(grown) for side in pair], value=call.held(fill))
     for axis, (before, after) in enumerate(sides):
-        if before or after:
+        if min(before, after) < 0:
             x = x.narrow(axis, max(-before, 0), x.shape[axis] + min(before, 0) + min(after, 0))
-            places = torch.arange(-max(before, 0), x.shape[axis] + max(after, 0), device=call.place)
+        if mode != "constant" and any(grown[axis]):
+            places = torch.arange(-grown[axis][0], x.shape[axis] + grown[axis][1], device=call.place)
             x = x.index_select(axis, _folded(places, x.shape[axis], mode))
     return x
 

@@ -23,6 +23,9 @@ const CONVERTED = { float16: "fp16", bfloat16: "bf16", float32: "fp32" };
 
 export const isConverter = (layer) => CONVERTER.test(layer.op);
 
+/** Converters and copies between devices follow from where the model's own layers run. */
+export const isOfTheModel = (layer) => !isConverter(layer) && layer.op !== "MemCopy";
+
 /** The narrowest type that a layer computes with: its weights', if those were lowered. */
 export function shownDtype(layer) {
   return layer.weight_dtype && layer.weight_dtype !== "float32" ? layer.weight_dtype : layer.dtype;

@@ -2,7 +2,7 @@ import * as api from "../api.js";
 import { download, h } from "../dom.js";
 import * as format from "../format.js";
 import { lowestAgreement, timeLayers } from "../measure.js";
-import { isConverter, shownDtype } from "../parts/layer-map.js";
+import { isOfTheModel, shownDtype } from "../parts/layer-map.js";
 import { layersCard } from "../parts/layers.js";
 import { showComparison } from "../parts/precisions.js";
 import { tryCard } from "../parts/try.js";
@@ -91,7 +91,7 @@ function errorTile({ samples, relative_error: error, max_error: limit }) {
 }
 
 function layersTile({ layers, summary }) {
-  const working = layers.filter((layer) => !isConverter(layer));
+  const working = layers.filter(isOfTheModel);
   const byDtype = Map.groupBy(working, shownDtype);
   const lowered = working.filter((layer) => LOWERED.includes(shownDtype(layer))).length;
   const shares = h(

@@ -2,7 +2,7 @@ import * as api from "../api.js";
 import { fill, h } from "../dom.js";
 import * as format from "../format.js";
 import { lowestAgreement, timeInterleaved } from "../measure.js";
-import { isConverter, layerMap } from "../parts/layer-map.js";
+import { isConverter, isOfTheModel, layerMap } from "../parts/layer-map.js";
 import {
   actionButton,
   backendTag,
@@ -101,11 +101,11 @@ export async function sideBySideView(signal, ...refs) {
   ];
 }
 
-/** Pairs of layers, matched by name; one is undefined where only the other network has it. Converters follow from the rest. */
+/** Pairs of layers, matched by name; one is undefined where only the other network has it. */
 function differingLayers(...pair) {
   const [left, right] = pair.map(
     ({ layers }) =>
-      new Map(layers.filter((layer) => !isConverter(layer)).map((layer) => [layer.name, layer])),
+      new Map(layers.filter(isOfTheModel).map((layer) => [layer.name, layer])),
   );
   const placement = (layer) =>
     layer && [layer.backend, layer.dtype, layer.output_dtype, layer.weight_dtype].join();
