@@ -8,7 +8,7 @@ namespace narrowcast {
 namespace {
 
 void widen(DType from, const void* in, float* out, int64_t count) {
-    with_format(from, [&]<class Format>(Format) {
+    with_format(from, [=]<class Format>(Format) {
         const auto* stored = static_cast<const typename Format::Stored*>(in);
         for_vectors(
             count, VECTOR_BODY(i, lanes) {
@@ -19,27 +19,25 @@ void widen(DType from, const void* in, float* out, int64_t count) {
 
 bool narrow(DType to, const float* in, void* out, int64_t count) {
     return with_format(to, [=]<class Format>(Format) {
-        Ints overflowed{};
+        OverflowWatch<Format> watch;
         for_vectors(
             count, VECTOR_BODY(i, lanes) {
-                const Vec x = load(in + i, lanes);
-                overflowed |= Format::overflows(x);
+                const Vec x = watch.see(load(in + i, lanes));
                 store(Format::narrow(x), static_cast<typename Format::Stored*>(out) + i, lanes);
             });
-        return any_lane(overflowed);
+        return watch.overflowed();
     });
 }
 
 bool round_through(DType through, const float* in, float* out, int64_t count) {
     return with_format(through, [=]<class Format>(Format) {
-        Ints overflowed{};
+        OverflowWatch<Format> watch;
         for_vectors(
             count, VECTOR_BODY(i, lanes) {
-                const Vec x = load(in + i, lanes);
-                overflowed |= Format::overflows(x);
+                const Vec x = watch.see(load(in + i, lanes));
                 store(Format::round(x), out + i, lanes);
             });
-        return any_lane(overflowed);
+        return watch.overflowed();
     });
 }
 
@@ -71,22 +69,28 @@ void binary(Binary function, const float* left, const float* right, float* out, 
 
 void pool(bool largest, DType dtype, const void* in, const int64_t* offsets, int64_t runs, float divisor,
           void* out, int64_t count) {
-    with_format(dtype, [&]<class Format>(Format) {
+    with_format(dtype, [=]<class Format>(Format) {
         using Stored = typename Format::Stored;
-        for_vectors(
-            count, VECTOR_BODY(i, lanes) {
-                Vec peak = splat(-kInfinity), total{};
-                Ints not_a_number{};
-                for (int64_t run = 0; run < runs; ++run) {
+        // Several vectors at a time, so that their chains overlap.
+        const auto reduce = [=]<int kCount>(int64_t first, int64_t lanes) __attribute__((always_inline)) {
+            Vec results[kCount];
+            Ints not_a_number[kCount] = {};
+            for (Vec& result : results) result = splat(largest ? -kInfinity : 0);
+            for (int64_t run = 0; run < runs; ++run)
+                for (int v = 0; v < kCount; ++v) {
                     const Vec x = Format::widen(load<typename Format::Packed>(
-                        static_cast<const Stored*>(in) + offsets[run] + i, lanes));
-                    peak = at_least(peak, x);
-                    not_a_number |= x != x;
-                    total += x;
+                        static_cast<const Stored*>(in) + offsets[run] + first + v * kLanes, lanes));
+                    results[v] = largest ? at_least(results[v], x) : results[v] + x;
+                    if (largest) not_a_number[v] |= x != x;
                 }
-                store(Format::narrow(largest ? Vec(Ints(peak) | not_a_number) : total / divisor),
-                      static_cast<Stored*>(out) + i, lanes);
-            });
+            for (int v = 0; v < kCount; ++v)
+                store(
+                    Format::narrow(largest ? Vec(Ints(results[v]) | not_a_number[v]) : results[v] / divisor),
+                    static_cast<Stored*>(out) + first + v * kLanes, lanes);
+        };
+        int64_t done = 0;
+        for (; done + 4 * kLanes <= count; done += 4 * kLanes) reduce.template operator()<4>(done, kLanes);
+        for_vectors(count - done, VECTOR_BODY(i, lanes) { reduce.template operator()<1>(done + i, lanes); });
     });
 }
 
@@ -122,49 +126,33 @@ void layer_norm(const float* in, const float* scale, const float* bias, float ep
         });
 }
 
-bool softmax(const float* in, float* out, int64_t count) {
-    Vec peaks = splat(-kInfinity);
+float peak(const float* in, float scale, const float* mask, float* out, int64_t count) {
+    // Two chains, which hides the comparison's latency.
+    Vec peaks = splat(-kInfinity), others = peaks;
     for_vectors(
         count, VECTOR_BODY(i, lanes) {
-            peaks = at_least(peaks, first_lanes(load(in + i, lanes), lanes, -kInfinity));
+            const Vec x =
+                mask ? load(in + i, lanes) * scale + load(mask + i, lanes) : load(in + i, lanes) * scale;
+            store(x, out + i, lanes);
+            const Vec higher = at_least(others, first_lanes(x, lanes, -kInfinity));
+            others = peaks;
+            peaks = higher;
         });
-    const float peak = largest_lane(peaks);
-    const float total = sum_terms(
-        count, VECTOR_BODY(i, lanes) {
-            const Vec weight = exponential_of_negative(load(in + i, lanes) - peak);
-            store(weight, out + i, lanes);
-            return weight;
-        });
-    const float inverse = 1.0f / total;
-    for_vectors(count, VECTOR_BODY(i, lanes) { store(load(out + i, lanes) * inverse, out + i, lanes); });
-    return total == total;
+    return largest_lane(at_least(peaks, others));
 }
 
-float quantize(const float* in, bool asymmetric, int16_t* out, int64_t count) {
-    constexpr float kRounder = 0x1.8p23f;  // Adding it rounds to even and leaves the integer in the low bits.
-    Vec above{}, below{};
-    Ints not_finite{};
-    for_vectors(
+float exponentials(float* values, float shift, int64_t count) {
+    return sum_terms(
         count, VECTOR_BODY(i, lanes) {
-            const Vec x = load(in + i, lanes);
-            above = at_least(above, x);
-            below = at_least(below, -x);
-            not_finite |= ~(magnitude(x) < kInfinity);
+            const Vec weight = exponential_of_negative(load(values + i, lanes) - shift);
+            store(weight, values + i, lanes);
+            return weight;
         });
-    const float high = largest_lane(above), low = largest_lane(below);
-    const float scale = asymmetric ? (high + low) / 255.0f : (high > low ? high : low) / 127.0f;
-    if (any_lane(not_finite) || scale == 0) {
-        __builtin_memset(out, 0, count * sizeof(int16_t));
-        return any_lane(not_finite) ? __builtin_nanf("") : 0;
-    }
-    const float lowest = asymmetric ? (kRounder - low / scale) - kRounder : -127.0f;
-    const float highest = asymmetric ? lowest + 255.0f : 127.0f;
-    for_vectors(
-        count, VECTOR_BODY(i, lanes) {
-            const Vec steps = at_most(at_least(load(in + i, lanes) / scale, splat(lowest)), splat(highest));
-            store(__builtin_convertvector(Ints(steps + kRounder), Shorts), out + i, lanes);
-        });
-    return scale;
+}
+
+void softmax(const float* in, float* out, int64_t count) {
+    const float inverse = 1.0f / exponentials(out, peak(in, 1, nullptr, out, count), count);
+    for_vectors(count, VECTOR_BODY(i, lanes) { store(load(out + i, lanes) * inverse, out + i, lanes); });
 }
 
 void transpose_to_panel(const float* in, int64_t stride, int64_t rows, int64_t depth, float* panel) {

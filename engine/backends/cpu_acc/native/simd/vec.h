@@ -86,16 +86,24 @@ ALWAYS_INLINE Vec first_lanes(Vec x, int64_t count, float others) {
     return lane < int32_t(count) ? x : splat(others);
 }
 
+// Combines each lane with the one half a vector away, then a quarter, and so on.
+template <int kDistance = kLanes / 2, class Combine>
+ALWAYS_INLINE float across_lanes(Vec x, Combine combine) {
+    Vec other;
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes; ++i) other[i] = x[i ^ kDistance];
+    if constexpr (kDistance == 1)
+        return combine(x, other)[0];
+    else
+        return across_lanes<kDistance / 2>(combine(x, other), combine);
+}
+
 ALWAYS_INLINE float sum_of_lanes(Vec x) {
-    for (int half = kLanes / 2; half > 0; half /= 2)
-        for (int i = 0; i < half; ++i) x[i] += x[i + half];
-    return x[0];
+    return across_lanes(x, [](Vec a, Vec b) { return a + b; });
 }
 
 ALWAYS_INLINE float largest_lane(Vec x) {
-    float largest = x[0];
-    for (int i = 1; i < kLanes; ++i) largest = x[i] > largest ? x[i] : largest;
-    return largest;
+    return across_lanes(x, [](Vec a, Vec b) { return at_least(a, b); });
 }
 
 ALWAYS_INLINE bool any_lane(Ints mask) {
@@ -113,16 +121,13 @@ ALWAYS_INLINE Vec square_root(Vec x) {
     return x;
 }
 
-// Sign-extends 2 * kLanes bytes to kLanes pairs of int16.
-ALWAYS_INLINE Ints load_byte_pairs(const int8_t* from) {
-#if defined(__AVX512F__)
-    return Ints(_mm512_cvtepi8_epi16(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from))));
-#elif defined(__AVX2__)
-    return Ints(_mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
+// Each lane must fit.
+ALWAYS_INLINE Shorts shorten(Ints x) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    return Shorts(
+        _mm_packs_epi32(_mm256_castsi256_si128(__m256i(x)), _mm256_extracti128_si256(__m256i(x), 1)));
 #else
-    using Bytes = int8_t __attribute__((vector_size(2 * kLanes)));
-    using Pairs = int16_t __attribute__((vector_size(4 * kLanes)));
-    return Ints(__builtin_convertvector(load<Bytes>(from), Pairs));
+    return __builtin_convertvector(x, Shorts);
 #endif
 }
 
