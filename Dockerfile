@@ -17,11 +17,23 @@ COPY service service
 RUN pip install --verbose --no-cache-dir --no-deps --no-build-isolation . \
     && python -I -c "import engine.backends.cpu_acc._native" \
     && pip check \
-    && pip uninstall --yes cmake ninja nanobind scikit-build-core setuptools pip
+    && pip uninstall --yes cmake ninja nanobind scikit-build-core setuptools
 
 
-FROM python:${PYTHON_VERSION}-slim-bookworm
-COPY --from=build /opt/narrowcast /opt/narrowcast
+FROM build AS cpu-packages
+RUN pip uninstall --yes pip
+
+
+# PyTorch's packages hold CUDA, cuBLAS and cuDNN. Only the driver comes from the host.
+FROM build AS gpu-packages
+COPY requirements-gpu.txt ./
+RUN pip install --no-cache-dir --no-deps --requirement requirements-gpu.txt \
+    && pip check \
+    && python -I -c "import engine.backends.gpu_acc.cuda" \
+    && pip uninstall --yes pip
+
+
+FROM python:${PYTHON_VERSION}-slim-bookworm AS runtime
 RUN install -d -o 10001 -g 10001 /data
 
 # TMPDIR makes /data the only place that is written, so the root can be read-only.
@@ -39,3 +51,17 @@ HEALTHCHECK --interval=10s --timeout=5s --start-period=60s \
     CMD ["python", "-I", "-c", "import http.client, os, sys; c = http.client.HTTPConnection('127.0.0.1', int(os.environ['NARROWCAST_PORT'])); c.request('GET', '/health/ready'); sys.exit(c.getresponse().status != 200)"]
 ENTRYPOINT ["narrowcast"]
 CMD ["serve"]
+
+
+FROM runtime AS gpu
+COPY --from=gpu-packages /opt/narrowcast /opt/narrowcast
+# NVIDIA's container runtime mounts the driver where it is found; some Kubernetes nodes mount it in this folder.
+# The cache is for kernels that the driver compiles, which would otherwise go to a home that does not exist.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
+    CUDA_CACHE_PATH=/data/cuda-cache
+
+
+# The last stage is the default target.
+FROM runtime AS cpu
+COPY --from=cpu-packages /opt/narrowcast /opt/narrowcast

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from service.settings import Settings
-from tests.deploy.replay import read_stages
+from tests.deploy.replay import steps_of
 
 
 @pytest.fixture
@@ -11,9 +11,7 @@ def settings_in_container(monkeypatch):
     """What the server makes of these variables, on top of those that the image sets."""
 
     def read(variables):
-        image = {
-            name: value for step in read_stages()[-1] if step.verb == "ENV" for name, value in step.pairs()
-        }
+        image = {name: value for step in steps_of() if step.verb == "ENV" for name, value in step.pairs()}
         ours = {name: value for name, value in (image | variables).items() if name.startswith("NARROWCAST_")}
         assert {name.removeprefix("NARROWCAST_").lower() for name in ours} <= set(Settings.model_fields)
         with monkeypatch.context() as patch:

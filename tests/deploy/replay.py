@@ -33,14 +33,23 @@ class Step:
 
 
 def read_stages():
+    """By name: each stage's base, and its steps."""
     text = re.sub(r"^#.*\n", "", (ROOT / "Dockerfile").read_text(), flags=re.MULTILINE).replace("\\\n", " ")
-    stages = []
+    stages, steps = {}, []
     for step in (Step(*line.split(maxsplit=1)) for line in text.splitlines() if line):
         if step.verb == "FROM":
-            stages.append([])
-        if stages:
-            stages[-1].append(step)
+            base, name = step.text.split(" AS ")
+            stages[name] = (base, steps := [])
+        else:
+            steps.append(step)
     return stages
+
+
+def steps_of(target=None):
+    """Those of a stage, by default the last, after those of the stages that it is built on."""
+    stages = read_stages()
+    base, steps = stages[target or list(stages)[-1]]
+    return (steps_of(base) if base in stages else []) + steps
 
 
 def in_context(path):
@@ -62,7 +71,7 @@ class Image:
     def outside(self, path):
         return self.root / Path(self.workdir, path).relative_to("/")
 
-    def take(self, step, earlier):
+    def take(self, step, build_stage):
         match step.verb:
             case "ENV":
                 self.env |= {name: value.replace("$PATH", self.env["PATH"]) for name, value in step.pairs()}
@@ -72,7 +81,7 @@ class Image:
             case "USER":
                 self.user = step.text
             case "COPY":
-                self._copy(step.text.split(), earlier)
+                self._copy(step.text.split(), build_stage)
             case "RUN":
                 index = {
                     name: value for name, value in os.environ.items() if _REACHES_THE_INDEX.fullmatch(name)
@@ -105,10 +114,10 @@ class Image:
         own = ["--dev", "/dev", "--proc", "/proc", "--unshare-pid", "--die-with-parent"]
         return ["bwrap", "--bind", self.root, "/", *borrowed, *own, "--chdir", self.workdir]
 
-    def _copy(self, words, earlier):
+    def _copy(self, words, build_stage):
         *sources, target = words
         if sources[0].startswith("--from="):
-            stage = earlier[sources[0].removeprefix("--from=")]
+            stage = build_stage(sources[0].removeprefix("--from="))
             shutil.copytree(
                 stage.outside(sources[1]), self.outside(target), symlinks=True, copy_function=os.link
             )
@@ -123,12 +132,8 @@ class Image:
                 shutil.copy(path, copy)
 
 
-def build(folder):
-    """The last stage."""
-    earlier = {}
-    for number, (head, *steps) in enumerate(read_stages()):
-        image = Image(folder / f"stage-{number}")
-        for step in steps:
-            image.take(step, earlier)
-        earlier[head.text.partition(" AS ")[2]] = image
+def build(folder, target=None):
+    image = Image(folder / (target or "default"))
+    for step in steps_of(target):
+        image.take(step, lambda stage: build(folder, stage))
     return image

@@ -1,17 +1,22 @@
 import json
 import os
 import subprocess
+import tomllib
 from contextlib import contextmanager
+from importlib import metadata
 from pathlib import Path
 
 import psutil
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from tests.deploy import replay
 from tests.deploy.tools import ROOT, require, run
 from tests.service.harness import wait_for
 
 KEY = "a-key-for-this-test"
+TARGET = os.environ.get("IMAGE_TARGET")
 
 
 def test_hadolint_finds_nothing():
@@ -23,13 +28,42 @@ def test_the_context_leaves_out_what_this_machine_built_or_stored():
     assert [path for path in paths if replay.in_context(Path(path))] == ["engine/network.py"]
 
 
+def test_the_gpu_target_is_the_default_one_with_other_packages():
+    differing = set(replay.steps_of("gpu")) ^ set(replay.steps_of())
+    assert sorted(step.verb for step in differing) == ["COPY", "COPY", "ENV"]
+    assert not [
+        name for step in differing if step.verb == "ENV" for name, _ in step.pairs() if "NARROWCAST" in name
+    ]
+    copied = [step.text.split()[:-1] for step in replay.steps_of("gpu-packages") if step.verb == "COPY"]
+    assert all(replay.in_context(Path(name)) and (ROOT / name).exists() for names in copied for name in names)
+
+
+def read_pins(*files):
+    lines = (line for name in files for line in (ROOT / name).read_text().splitlines()[1:])
+    return {(canonicalize_name(name), version) for name, version in (line.split("==") for line in lines)}
+
+
+def test_the_gpu_pins_agree_with_the_others_and_satisfy_the_extra_and_pytorch():
+    everything = read_pins("requirements.txt", "requirements-dev.txt", "requirements-gpu.txt")
+    assert len(dict(everything)) == len(everything)
+    pytest.importorskip("torch", reason="it needs PyTorch: scripts/install --dev --gpu")
+    pins = dict(read_pins("requirements.txt", "requirements-gpu.txt"))
+    extra = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]["gpu"]
+    for wanted in map(
+        Requirement, [*extra, *metadata.requires("torch"), "nvidia-cublas", "nvidia-cudnn-cu13"]
+    ):
+        if wanted.marker is None or wanted.marker.evaluate():
+            assert pins[canonicalize_name(wanted.name)] in wanted.specifier
+
+
 @pytest.fixture(scope="module")
 def image(tmp_path_factory):
+    """`IMAGE_TARGET=gpu` replays that target, which downloads several GB."""
     require("bwrap", "setpriv", "nsenter", "curl")
     probe = ["bwrap", "--ro-bind", "/", "/", "--unshare-net", "--unshare-pid", "--proc", "/proc", "true"]
     if os.getuid() != 0 or subprocess.run(probe, capture_output=True).returncode:
         pytest.skip("the replay needs root and namespaces, to become the image's user in a root of its own")
-    return replay.build(tmp_path_factory.mktemp("image"))
+    return replay.build(tmp_path_factory.mktemp("image"), TARGET)
 
 
 class Container:
@@ -102,11 +136,10 @@ def test_the_image_refuses_to_start_open_to_all(image, tmp_path):
 
 @pytest.mark.slow
 def test_the_image_holds_pinned_packages_and_no_build_tools(image):
-    def spelt(pin):
-        return pin.lower().replace("_", "-")
-
-    pins = set(map(spelt, (ROOT / "requirements.txt").read_text().splitlines()))
+    pins = read_pins("requirements.txt", *["requirements-gpu.txt"] * (TARGET == "gpu"))
     folders = image.root.glob("opt/*/lib/*/site-packages/*.dist-info")
-    installed = {spelt(folder.stem.replace("-", "==")) for folder in folders}
-    assert [pin.partition("==")[0] for pin in installed - pins] == ["narrowcast"]
-    assert not [pin for pin in installed if pin.startswith(("cmake=", "ninja=", "nanobind=", "scikit-build"))]
+    installed = {
+        (canonicalize_name(name), version) for name, version in (each.stem.split("-") for each in folders)
+    }
+    assert [name for name, _ in installed - pins] == ["narrowcast"]
+    assert not {"cmake", "ninja", "nanobind", "scikit-build-core"} & dict(installed).keys()

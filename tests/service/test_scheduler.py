@@ -143,6 +143,19 @@ def test_only_a_shape_known_to_be_quick_runs_on_the_loop(network, monkeypatch, h
     assert [ran_on_loop for _, ran_on_loop in network.runs] == on_loop
 
 
+def test_a_network_on_the_gpu_never_runs_on_the_loop(network, monkeypatch):
+    monkeypatch.setattr(scheduling, "THREAD_HOP_NS", 10**12)
+    network.gate.set()
+    network.layers = [layer.model_copy(update={"backend": "GpuAcc"}) for layer in network.layers]
+
+    async def scenario(submit):
+        for _ in range(3):
+            await submit(lookup_feed([[1]]))
+
+    scheduled(network, scenario)
+    assert [ran_on_loop for _, ran_on_loop in network.runs] == [False] * 3
+
+
 @pytest.mark.parametrize(("ids", "rows"), [([1, 2, 3], [1, 3]), ([1, 10, 3], [1, 3, 1, 1, 1])])
 def test_quick_requests_that_arrive_together_share_a_run_on_the_loop(network, monkeypatch, ids, rows):
     monkeypatch.setattr(scheduling, "THREAD_HOP_NS", 10**12)

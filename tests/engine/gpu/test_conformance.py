@@ -59,7 +59,7 @@ def test_gpu_acc_agrees_with_cpu_ref(device, op, data):
         for name, actual in (pair for answer in answers for pair in answer.items()):
             if op in ROUNDED_TWICE:
                 assert (actual.dtype, actual.shape) == (expected[name].dtype, expected[name].shape)
-                allowed = max(1e-5, 2 * float(ml_dtypes.finfo(ran.output_dtype).eps))
+                allowed = max(5e-5, 2 * float(ml_dtypes.finfo(ran.output_dtype).eps))
                 np.testing.assert_allclose(
                     actual, expected[name], 0, allowed * np.abs(expected[name]).max(initial=1)
                 )

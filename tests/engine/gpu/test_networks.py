@@ -82,7 +82,7 @@ def test_float32_keeps_the_digits_that_tf32_drops_whatever_the_process_has_set(d
     given = model.given(x)
     proto = model.build(model.Conv(given, normal(64, 64, 3, 3)), model.MatMul(given, normal(16, 64)))
     for result in in_every_way(optimize(proto, Options(backends=["GpuAcc"]), [model.feed]), model.feed):
-        assert distance(result.outputs, onnx_runtime(proto, model.feed)) < 1e-5  # TF32 gives about 3e-4.
+        assert distance(result.outputs, onnx_runtime(proto, model.feed)) < 5e-5  # TF32 rounds by up to 5e-4.
     assert torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 

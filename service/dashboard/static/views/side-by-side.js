@@ -104,8 +104,7 @@ export async function sideBySideView(signal, ...refs) {
 /** Pairs of layers, matched by name; one is undefined where only the other network has it. */
 function differingLayers(...pair) {
   const [left, right] = pair.map(
-    ({ layers }) =>
-      new Map(layers.filter(isOfTheModel).map((layer) => [layer.name, layer])),
+    ({ layers }) => new Map(layers.filter(isOfTheModel).map((layer) => [layer.name, layer])),
   );
   const placement = (layer) =>
     layer && [layer.backend, layer.dtype, layer.output_dtype, layer.weight_dtype].join();
