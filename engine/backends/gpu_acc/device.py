@@ -21,7 +21,7 @@ _SHARE_FOR_RECORDINGS = 0.25
 _CANCEL_POLL_SECONDS = 0.01
 _SETTINGS: tuple[tuple[Any, str, object], ...] = (
     (torch.backends.cuda.matmul, "fp32_precision", "ieee"),
-    (torch.backends.cudnn.conv, "fp32_precision", "ieee"),  # type: ignore[attr-defined, unused-ignore]
+    (torch.backends.cudnn.conv, "fp32_precision", "ieee"),
     (torch.backends.cuda.matmul, "allow_fp16_accumulation", False),
     (torch.backends.cuda.matmul, "allow_fp16_reduced_precision_reduction", False),
     (torch.backends.cuda.matmul, "allow_bf16_reduced_precision_reduction", False),

@@ -24,9 +24,12 @@ def fuse(
     by_last_layer: dict[str, Step] = {}
 
     def follower(step: Step, *kinds: str) -> Step | None:
-        first, *others = readers[step.outputs[0]] or [None]
-        free = first and not others and first.layer not in parts
-        return first if first and free and first.kind in kinds and first.dtype == step.dtype else None
+        match readers[step.outputs[0]]:
+            case [reader] if (
+                reader.kind in kinds and reader.dtype == step.dtype and reader.layer not in parts
+            ):
+                return reader
+        return None
 
     for step in reversed(steps):
         add = activation = None

@@ -128,8 +128,8 @@ class Runner:
         outputs = {name: self._device.download(tensor) for name, tensor in findings.on_device.items()}
         tests = [list(map(self._device.download, each)) for each in (findings.sums, findings.extremes)]
         self._device.wait()
-        sums, extremes = (each[0].tolist() if each else [] for each in tests)
-        return None if findings.is_alarming(sums, extremes) else outputs | findings.on_host
+        alarming = findings.is_alarming(*(each[0].tolist() if each else () for each in tests))
+        return None if alarming else outputs | findings.on_host
 
 
 @contextmanager

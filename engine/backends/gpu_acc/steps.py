@@ -26,12 +26,14 @@ class Step:
     on_host: bool = False
     values: Sequence[int] = ()
     """The inputs that are read on the host, and passed as Python values."""
-    narrows: bool = False
-    """Whether it rounds to 16 bits what the model computes in float32."""
     watched: bool = False
     """Whether a plain run tests that its outputs are finite."""
     masked: bool = False
     """Whether minus infinity passes that test."""
+
+    @property
+    def narrows(self) -> bool:
+        return self.dtype in HALVES
 
     @property
     def device_inputs(self) -> list[str]:
@@ -104,7 +106,6 @@ def _step(layer: Layer, graph: Graph, survey: Survey, on_host: bool) -> Step:
         dtype,
         on_host,
         values=[*operator.sizes, *scalars],
-        narrows=dtype in HALVES and dtype not in layer.plain_writes,
         masked=layer.outputs[0] in survey.masked,
     )
 

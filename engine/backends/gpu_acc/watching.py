@@ -7,7 +7,7 @@ infinite or NaN through most layers, so it is enough to look where one could van
 from collections.abc import Sequence
 from dataclasses import replace
 
-from engine.backends.gpu_acc.steps import CONVERT, UPLOAD, Step
+from engine.backends.gpu_acc.steps import CONVERT, DOWNLOAD, UPLOAD, Step
 from engine.dtypes import FLOAT16
 from engine.graph import ATTENTION, FULLY_CONNECTED
 
@@ -23,9 +23,9 @@ _CARRYING = _MOVING | {
 }  # fmt: skip
 # Their output is no larger than their input, or than 1.
 _BOUNDED = _MOVING | {
-    UPLOAD, "AveragePool", "Clip", "Cos", "Erf", "Gelu", "GlobalAveragePool", "GlobalMaxPool", "HardSigmoid",
-    "HardSwish", "Max", "MaxPool", "Min", "ReduceMax", "ReduceMean", "ReduceMin", "Relu", "Resize", "Sigmoid", "Sin",
-    "Softmax", "Tanh",
+    DOWNLOAD, UPLOAD, "AveragePool", "Clip", "Cos", "Erf", "Gelu", "GlobalAveragePool", "GlobalMaxPool",
+    "HardSigmoid", "HardSwish", "Max", "MaxPool", "Min", "ReduceMax", "ReduceMean", "ReduceMin", "Relu", "Resize",
+    "Sigmoid", "Sin", "Softmax", "Tanh",
 }  # fmt: skip
 # Their input may have any range. Any other layer overflows bfloat16 about where it would overflow float32.
 _NARROWING = frozenset({CONVERT, "Cast", "ConstantOfShape", "Range"})
@@ -43,7 +43,7 @@ def with_watches(steps: Sequence[Step]) -> list[Step]:
     result = []
     for step in steps:
         suspect = not suspects.isdisjoint(step.device_inputs) or (
-            step.narrows and step.dtype == FLOAT16 and step.kind not in _BOUNDED
+            step.dtype == FLOAT16 and step.kind not in _BOUNDED
         )
         watched = (step.narrows and step.kind in _NARROWING) or (
             suspect and not exposed.isdisjoint(step.outputs)

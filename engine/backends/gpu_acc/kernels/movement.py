@@ -18,6 +18,22 @@ def _shape(call: Call, x: Tensor) -> Tensor:
     return torch.tensor(sizes, dtype=torch.int64, device=call.place)
 
 
+def _size(call: Call, x: Tensor) -> Tensor:
+    return torch.tensor(x.numel(), device=call.place)
+
+
+def _concat(call: Call, *parts: Tensor) -> Tensor:
+    return torch.cat(parts, call.attributes.get("axis", 0))
+
+
+def _expand(call: Call, x: Tensor, shape: Sizes) -> Tensor:
+    return x.expand(np.broadcast_shapes(x.shape, shape))
+
+
+def _transpose(call: Call, x: Tensor) -> Tensor:
+    return x.permute(list(call.attributes.get("perm", range(x.ndim)[::-1])))
+
+
 def _reshape(call: Call, x: Tensor, shape: Sizes) -> Tensor:
     copies = not call.attributes.get("allowzero")
     return x.reshape([x.shape[axis] if copies and size == 0 else size for axis, size in enumerate(shape)])
@@ -140,20 +156,20 @@ def _range(call: Call, *bounds: Any) -> Tensor:
 
 
 KERNELS: dict[str, Kernel] = {
-    "Concat": lambda call, *parts: torch.cat(parts, call.attributes.get("axis", 0)),
+    "Concat": _concat,
     "ConstantOfShape": _constant_of_shape,
-    "Expand": lambda call, x, shape: x.expand(np.broadcast_shapes(x.shape, shape)),
+    "Expand": _expand,
     "Flatten": _flatten,
     "Pad": _pad,
     "Range": _range,
     "Reshape": _reshape,
     "Shape": _shape,
-    "Size": lambda call, x: torch.tensor(x.numel(), device=call.place),
+    "Size": _size,
     "Slice": _slice,
     "Split": _split,
     "Squeeze": _squeeze,
     "Tile": _tile,
-    "Transpose": lambda call, x: x.permute(list(call.attributes.get("perm", range(x.ndim)[::-1]))),
+    "Transpose": _transpose,
     "Trilu": _trilu,
     "Unsqueeze": _unsqueeze,
 }

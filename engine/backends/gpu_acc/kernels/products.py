@@ -107,11 +107,9 @@ def _attention(call: Call, query: Tensor, key: Tensor, value: Tensor, mask: Tens
         prepared = None if mask is None else _prepared(call, mask, keys, query.dtype)
         query = query * prepared.keeps_scores if prepared else query
         query = -query if scale < 0 else query  # The kernels take a row's maximum before they scale it.
-        mixed = functional.scaled_dot_product_attention(
-            *(_aligned(x.expand(*rows[:2], -1, -1)) for x in (query, key, value)),
-            attn_mask=prepared.addend if prepared else None,
-            scale=abs(scale),
-        )
+        query, key, value = (_aligned(x.expand(*rows[:2], -1, -1)) for x in (query, key, value))
+        addend = prepared.addend if prepared else None
+        mixed = functional.scaled_dot_product_attention(query, key, value, addend, scale=abs(scale))
         if prepared and given["zeroes_nan"]:
             mixed.mul_(prepared.is_open)
     return (mixed.squeeze(1) if rank == 3 else mixed).permute(given["output_order"])
