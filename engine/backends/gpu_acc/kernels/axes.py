@@ -37,7 +37,7 @@ def _instance_normalization(call: Call, x: Tensor, scale: Tensor, bias: Tensor) 
 def _softmax(function: Callable[[Tensor, int], Tensor]) -> Kernel:
     def kernel(call: Call, x: Tensor) -> Tensor:
         axis = axis_of(call.attributes.get("axis", -1 if call.opset >= 13 else 1), x.ndim)
-        return function(x, axis) if call.opset >= 13 else function(x.flatten(axis), -1).reshape(x.shape)
+        return function(x, axis) if call.opset >= 13 else function(x.flatten(axis), axis).reshape(x.shape)
 
     return kernel
 
@@ -66,11 +66,12 @@ KERNELS: dict[str, Kernel] = {
     "CumSum": _cumulative_sum,
     "InstanceNormalization": _instance_normalization,
     "LayerNormalization": _layer_normalization,
-    "LogSoftmax": _softmax(lambda x, axis: torch.log_softmax(x, axis, dtype=torch.float32)),
+    # Some of PyTorch's softmax kernels would round their exponentials too.
+    "LogSoftmax": _softmax(lambda x, axis: torch.log_softmax(x.float(), axis)),
     "ReduceL2": _reduction(torch.linalg.vector_norm, 0),
     "ReduceMax": _reduction(torch.amax, -math.inf),
     "ReduceMean": _reduction(torch.mean, math.nan),
     "ReduceMin": _reduction(torch.amin, math.inf),
     "ReduceSum": _reduction(torch.sum, 0),
-    "Softmax": _softmax(torch.softmax),
+    "Softmax": _softmax(lambda x, axis: torch.softmax(x if axis == x.ndim - 1 else x.float(), axis)),
 }
