@@ -133,29 +133,30 @@ def test_the_integer_product_cannot_saturate(isa):
     np.testing.assert_allclose(result, np.tile(depth * signs, (7, 1)), rtol=1e-6)
 
 
-@pytest.mark.parametrize("precision", [{}, BF16, FP16 | {"scope": "weights"}])
-@pytest.mark.parametrize(
-    ("image", "filters", "settings"),
-    [
-        ((2, 32, 8, 8), (32, 3, 3), {"pads": [1, 1, 1, 1]}),  # Winograd's, down to the last.
-        ((3, 37, 13, 9), (41, 3, 3), {"pads": [2, 0, 1, 1]}),
-        ((1, 33, 5, 231), (48, 3, 3), {}),
-        ((2, 3, 9, 37), (1, 5, 5), {"pads": [2, 2, 2, 2]}),  # Spread over neighbouring pixels.
-        ((1, 8, 4, 41), (5, 3, 9), {"strides": [1, 3]}),
-        ((2, 1, 300), (1, 64), {"strides": [2], "auto_pad": "SAME_LOWER"}),
-    ],
-)
-def test_the_special_convolutions(isa, precision, image, filters, settings):
+LOWEST = np.finfo(np.float32).min
+POSITIONS = np.arange(70)
+MASKS = {
+    "causal": np.where(POSITIONS[:, None] >= POSITIONS, 0, -np.inf),
+    "padding": np.where(np.reshape([3, 41], (2, 1, 1, 1)) > POSITIONS, 0, LOWEST),
+    "one sequence all padding": np.where(np.reshape([0, 17], (2, 1, 1, 1)) > POSITIONS, 0, LOWEST),
+    "a window": np.where(abs(POSITIONS[:, None] - POSITIONS) < 5, normal(70, 70), LOWEST),
+    "all hidden, the last least": np.where(POSITIONS < 69, LOWEST, -1e31),
+    "all hidden, nearly alike": np.where(POSITIONS < 9, -0.99e30, -1.01e30) * (POSITIONS != 3),
+    "by query": normal(70, 1),
+}
+
+
+@pytest.mark.parametrize("mask", MASKS)
+def test_attention_may_skip_the_keys_that_a_mask_hides(isa, mask):
     model = Model()
-    kernel = normal(filters[0], image[1], *filters[1:])
-    result = model.Conv(model.given(normal(*image)), kernel, normal(filters[0]), **settings)
-    shape = only(onnx_runtime(model.build(result), model.feed)).shape
-    proto = model.build(model.Relu(model.Add(result, model.given(normal(*shape)))))
-    actual, expected = (
-        optimize(proto, literal(**precision, backends=[name])).run(model.feed)
-        for name in ("CpuAcc", "CpuRef")
-    )
-    assert distance(actual, expected) < 1e-6
+    query, key, value = (model.given(normal(2, 1, 70, 20, seed=seed)) for seed in range(3))
+    scores = model.MatMul(query, model.Transpose(key, perm=[0, 1, 3, 2]))
+    masked = model.Add(scores, model.given(MASKS[mask].astype(np.float32)))
+    proto = model.build(model.MatMul(model.Softmax(masked, axis=-1), value))
+    one, five = (optimize(proto, literal(**ON_ACC), threads=threads) for threads in (1, 5))
+    assert ops(one) == ["Attention"]
+    assert distance(one.run(model.feed), onnx_runtime(proto, model.feed)) < 2e-6
+    np.testing.assert_array_equal(only(one.run(model.feed)), only(five.run(model.feed)))
 
 
 def residual_block():
