@@ -23,7 +23,7 @@ _GPU_REASON = (
 def find_scraps(placed: Graph, policy: Policy) -> dict[str, dict[str, str]]:
     """Exclusions for the layers that should move."""
     used = {layer.backend for layer in placed.layers}
-    if not policy.may_move_for_speed or len(used) == 1:
+    if not policy.may_move_for_speed or len(used) == 1 or _BROAD not in policy.backends:
         return {}
     movable = [part for part in partition(placed) if part.backend in (_GPU, _FAST)]
     movable = [part for part in movable if all(_may_move(layer, placed, policy) for layer in part.layers)]
