@@ -6,6 +6,7 @@ Prints a Markdown table. Dynamic sizes are set to the batch size.
 """
 
 import argparse
+import os
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -16,6 +17,8 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 
 import engine
+
+os.environ["CUDA_VISIBLE_DEVICES"] = ""  # These compare CPUs.
 
 Feed = dict[str, Any]
 Runner = Callable[[], Feed]

@@ -11,6 +11,7 @@ import numpy as np
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["CUDA_VISIBLE_DEVICES"] = ""  # These compare CPUs.
 
 FOLDER = Path(__file__).parent / "models"
 MINILM = "Xenova/all-MiniLM-L6-v2"

@@ -132,7 +132,7 @@ def wrk(url: str, body: str, connections: int, seconds: int, folder: Path) -> Lo
 
 @contextmanager
 def _serving(command: list[str], port: int, folder: Path, **environment: str) -> Iterator[Running]:
-    environment = os.environ | {"ORT_DISABLE_TELEMETRY": "1"} | environment
+    environment = os.environ | {"ORT_DISABLE_TELEMETRY": "1", "CUDA_VISIBLE_DEVICES": ""} | environment
     silent = subprocess.DEVNULL
     process = psutil.Popen(command, cwd=folder, env=environment, stdout=silent, stderr=silent)
     try:

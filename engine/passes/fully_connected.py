@@ -43,9 +43,12 @@ def match_activation_after_reshape(activation: Layer, rewriter: Rewriter) -> lis
 
 
 def _qualifies(graph: Graph, product: Layer) -> bool:
-    return graph.dtype(product.inputs[0]) in FLOATS and (
-        product.op == "Gemm" or graph.rank(product.inputs[1]) == 2
-    )
+    ranks = [graph.rank(name) for name in product.inputs[:2]]
+    if product.op == "MatMul":
+        is_one_matrix = ranks[1] == 2
+    else:  # From opset 29 on, Gemm takes stacks too.
+        is_one_matrix = all(rank == 2 or (rank is None and graph.opset < 29) for rank in ranks)
+    return is_one_matrix and graph.dtype(product.inputs[0]) in FLOATS
 
 
 def _is_bias(graph: Graph, tensor: str, product: Layer) -> bool:

@@ -14,6 +14,8 @@ def weakness_of(layer: Layer, graph: Graph) -> str | None:
             "SAME" in given.get("auto_pad", "") and max(given.get("dilations", [1])) > 1
         ):
             return "it ignores dilations when it works out SAME padding"
+        case "BatchNormalization" if given.get("training_mode"):
+            return "it writes the running statistics over its constants, so each run would change the next"
         case "ConvInteger" if layer.input(3) and graph.types[layer.inputs[3]].shape not in ((), (1,)):
             return "it rejects a zero point for each channel"
         case "DFT" | "STFT":

@@ -2,10 +2,11 @@
 
 import itertools
 
+import numpy as np
 import pytest
 
 from engine import Options, optimize
-from tests.engine.models import Model, distance, encoder, literal, normal, onnx_runtime, ops, tokens
+from tests.engine.models import Model, distance, encoder, literal, normal, only, onnx_runtime, ops, tokens
 
 
 def simplified(model, *outputs):
@@ -178,3 +179,10 @@ def test_an_activation_moves_next_to_its_product(reshaped_is_read):
     assert simplified(model, *outputs)[1:] == (
         ["Reshape", "Tanh"] if reshaped_is_read else ["Tanh", "Reshape"]
     )
+
+
+def test_a_gemm_of_stacks_is_not_taken_for_a_fully_connected():
+    model, left, right = Model(29), normal(3, 3, 3), normal(3, 3)
+    network = optimize(model.build(model.Gemm(model.given(left), right, transA=1)), literal())
+    assert ops(network) == ["Gemm"]
+    np.testing.assert_allclose(only(network.run(model.feed)), left.transpose(0, 2, 1) @ right, atol=1e-6)

@@ -153,3 +153,14 @@ def test_a_layer_that_cpu_ort_handles_badly_goes_on_unless_nothing_else_takes_it
         only(network.run(model.feed))[..., 0], np.fft.fft(signal[..., 0]).real, atol=1e-5
     )
     assert optimize(proto, Options(backends=["CpuOrt"])).layers[0].backend == "CpuOrt"
+
+
+def test_a_batch_norm_in_training_mode_gives_the_same_answer_each_time():
+    model, x, alike = Model(15), normal(6, 4), normal(4)
+    result, _, _ = model.BatchNormalization(
+        model.given(x), alike, alike, alike, np.ones(4, np.float32), training_mode=1, outputs=3
+    )
+    network = optimize(model.build(result))
+    expected = (x - x.mean(0)) / np.sqrt(x.var(0) + 1e-5) * alike + alike
+    for _ in range(2):
+        np.testing.assert_allclose(only(network.run(model.feed)), expected, atol=1e-5)
