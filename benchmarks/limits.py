@@ -23,12 +23,14 @@ from engine.passes.simplify import simplify
 from engine.pipeline import Compiler
 from engine.placement.assign import Policy
 
+# A lane sums eight int8 products with three multiply instructions: two of bytes, and one that widens.
+_INT8_GAIN = 8 / 3
 _PEAK_RATES: list[float] = []
 
 
 @dataclass(frozen=True)
 class Work:
-    """Of one request. Convolutions are counted the direct way, so Winograd's can beat the limit."""
+    """Of one request, once simplified. Convolutions are counted the direct way, and attention with its masked keys."""
 
     weights: int
     weighted_products: int
@@ -61,7 +63,7 @@ class WorkCounter:
 
 
 def limit_ms(work: Work, weight_size: int, threads: int) -> float:
-    """Measured now. Integer products run two to a lane, so int8 weights double the peak rate."""
+    """Measured now."""
     kernels = _kernels()
     _PEAK_RATES.append(_best_rate(lambda _: kernels.multiply_adds(ctypes.c_long(5_000_000)), threads))
     rate = max(_PEAK_RATES)  # A busy host can only lower a measurement of the peak.
@@ -73,7 +75,9 @@ def limit_ms(work: Work, weight_size: int, threads: int) -> float:
         ),
         threads,
     )
-    computing = (work.weighted_products / (2 if weight_size == 1 else 1) + work.attention_products) / rate
+    computing = (
+        work.weighted_products / (_INT8_GAIN if weight_size == 1 else 1) + work.attention_products
+    ) / rate
     return 1e3 * max(computing, work.weights * weight_size / bandwidth)
 
 

@@ -71,6 +71,55 @@ def test_resize_picks_the_pixels_that_onnx_runtime_does(channels_last, coordinat
         assert distance_from_onnx_runtime(model, resized) < 1e-6, target
 
 
+NEAR_TIES = [
+    (14, {"sizes": 19}, {}),
+    (20, {"sizes": 6}, {"nearest_mode": "round_prefer_ceil"}),
+    (7, {"sizes": 2}, {"nearest_mode": "round_prefer_ceil", "coordinate_transformation_mode": "asymmetric"}),
+    (4, {"scales": 1.2}, {}),
+    (4, {"scales": 1.2}, {"mode": "linear"}),
+]
+
+
+def resized_line(size, target, settings):
+    model = Model(18)
+    given = ["", np.array([1, target["sizes"]])] if "sizes" in target else [np.float32([1, target["scales"]])]
+    return model, model.Resize(model.given(normal(1, size)), "", *given, **settings)
+
+
+@pytest.mark.parametrize("case", NEAR_TIES)
+def test_resize_at_a_tie_that_float32_misses_and_by_a_scale_near_one(case):
+    assert distance_from_onnx_runtime(*resized_line(*case)) == 0
+
+
+def test_an_empty_batch_may_be_reflected_by_any_amount():
+    model = Model()
+    proto = model.build(model.Pad(model.given(normal(0, 3)), [0, 5, 0, 5], mode="reflect"))
+    assert only(optimize(proto, literal(**ON_ACC)).run(model.feed)).shape == (0, 13)
+
+
+@pytest.mark.parametrize(
+    ("image", "kernel", "settings"),
+    [
+        ((8, 5, 70, 32), (21, 8, 8), {"strides": [2, 2], "pads": [3, 0, 9, 1]}),
+        ((2, 4, 150, 90), (33, 2, 2), {"strides": [3, 2], "dilations": [2, 1], "output_padding": [2, 1]}),
+        ((3, 8, 2000), (1, 2048), {"strides": [256]}),
+        ((2, 1, 0), (5, 2), {}),
+    ],
+)
+def test_transposed_convolution_needs_little_more_memory_than_its_result(image, kernel, settings):
+    model = Model()
+    weights = normal(image[1], *kernel)
+    proto = model.build(
+        model.ConvTranspose(model.given(normal(*image)), weights, normal(kernel[0]), **settings)
+    )
+    expected = onnx_runtime(proto, model.feed)
+    control = engine.RunControl(
+        max_bytes=2 * only(expected).nbytes + 6 * 2**20
+    )  # It is held in both layouts.
+    actual = optimize(proto, literal(**ON_ACC)).execute(model.feed, control=control).outputs
+    assert distance(actual, expected) < 1e-6
+
+
 @LAYOUTS
 @pytest.mark.parametrize("mode", ["edge", "reflect"])
 @pytest.mark.parametrize("pads", [[0, 0, 3, 0, 0, 0, 1, 6], [1, 2, 0, 0, 0, 1, 0, 0]])

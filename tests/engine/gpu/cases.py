@@ -1,4 +1,4 @@
-"""The conformance cases of what GpuAcc has and CpuAcc lacks."""
+"""The conformance cases of what GpuAcc has and CpuAcc lacks, or has less of."""
 
 import numpy as np
 
@@ -14,45 +14,11 @@ def activation(d, op):
     return getattr(d, op)(d.tensor(d.shape()), **d.pick({}, {"alpha": 0.5} if op == "Elu" else {}))
 
 
-@case("PRelu")
-def parametric_relu(d, op):
-    shape = d.shape((2, 1, 3), least=1)
-    return d.PRelu(d.tensor(shape), d.values(shape[-1:]))
-
-
 @case("Mod")
 def modulo(d, op):
     shape, dtype = d.shape((2, 1)), d.pick("int64", "int32")
     divisor = d.values(d.broadcastable(shape), dtype, low=1) * d.pick(1, -1)
     return d.Mod(d.tensor(shape, dtype), d.given(divisor), fmod=d.pick(0, 1))
-
-
-@case("BatchNormalization InstanceNormalization")
-def normalization(d, op):
-    channels = d.size(1)
-    statistics = [d.values([channels]), d.values([channels], low=0.1)] * (op == "BatchNormalization")
-    return getattr(d, op)(
-        d.image(d.pick(2, 1), channels), d.values([channels]), d.values([channels]), *statistics
-    )
-
-
-@case("GlobalMaxPool")
-def global_max_pool(d, op):
-    return d.GlobalMaxPool(d.image(2, d.size(1)))
-
-
-@case("ConvTranspose")
-def conv_transpose(d, op):
-    spatial, channels, filters = d.pick(2, 1), d.pick(3, 8), d.pick(2, 1)
-    kernel, strides = ([d.pick(*choices) for _ in range(spatial)] for choices in ((3, 2), (2, 1)))
-    return d.ConvTranspose(
-        d.image(spatial, channels),
-        d.values([channels, filters, *kernel]),
-        *[d.values([filters])] * d.pick(1, 0),
-        strides=strides,
-        pads=[d.pick(0, 1) for _ in kernel * 2],
-        output_padding=[d.pick(*range(stride)) for stride in strides],
-    )
 
 
 @case("Resize")

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from engine import ModelLimits, UnsupportedLayer
+from engine import ModelLimits, UnsupportedLayer, optimize
 from engine.backends.gpu_acc.operators import OPERATORS
 from engine.control import Run
 from engine.importers import import_model
@@ -16,8 +16,9 @@ from engine.passes.lower import lower
 from engine.passes.simplify import simplify
 from tests.engine.backends import cases as shared
 from tests.engine.backends.test_conformance import EXTRA_PRECISIONS, PRECISIONS, assert_agrees, plan_on
+from tests.engine.backends.test_cpu_acc_images import NEAR_TIES, resized_line
 from tests.engine.gpu import cases as own
-from tests.engine.models import literal
+from tests.engine.models import distance, literal, onnx_runtime
 
 CASES = shared.CASES | own.CASES
 # The libraries round a Conv before its bias, and attention's shares before they are applied.
@@ -71,3 +72,11 @@ def test_every_operator_has_a_kernel(simulated):
     from engine.backends.gpu_acc.kernels import KERNELS
 
     assert KERNELS.keys() == {*OPERATORS, "Convert"}
+
+
+@pytest.mark.parametrize("case", NEAR_TIES)
+def test_resize_near_ties_picks_what_onnx_runtime_does(device, case):
+    model, result = resized_line(*case)
+    proto = model.build(result)
+    network = optimize(proto, literal(backends=["GpuAcc"]))
+    assert distance(network.run(model.feed), onnx_runtime(proto, model.feed)) == 0

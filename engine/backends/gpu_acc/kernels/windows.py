@@ -175,6 +175,8 @@ def _resize(call: Call, x: Tensor, region: Any = None, scales: Any = None, sizes
         raise ValueError(f"an input of shape {list(x.shape)} cannot be resized by {sizes or scales}")
     factors = np.array(sizes, np.float32) / old if sizes else np.array(scales, np.float32)
     sizes = sizes or [int(size) for size in old * factors]
+    if sizes == old.tolist():  # As in ONNX Runtime, scales too near 1 to change the shape change nothing.
+        return x
     call.make_room(x.numel() // math.prod(x.shape[axis] for axis in axes) * math.prod(sizes))
     for axis, size, factor in zip(axes, sizes, factors.tolist(), strict=True):
         if factor == 1:
@@ -203,11 +205,12 @@ def _source_places(call: Call, old: int, new: int, factor: float) -> Tensor:
     return (places + centre) / torch.full_like(places, factor) - centre
 
 
+_TIE = 1e-6  # Dividing by a rounded scale misses a half by about this much.
 _ROUNDINGS = {
     "ceil": torch.ceil,
     "floor": torch.floor,
-    "round_prefer_ceil": lambda places: torch.floor(places + 0.5),
-    "round_prefer_floor": lambda places: torch.ceil(places - 0.5),
+    "round_prefer_ceil": lambda places: places.floor() + (places.frac() - 0.5 >= -_TIE),
+    "round_prefer_floor": lambda places: places.floor() + (places.frac() - 0.5 > _TIE),
 }
 
 KERNELS: dict[str, Kernel] = {

@@ -161,7 +161,7 @@ void pad_from_edges(Call& call) {
     for (size_t axis = 0; axis < result.rank(); ++axis) {
         const int64_t size = result.shape[axis], before = pads[axis], after = pads[axis + result.rank()];
         if (before + after == 0) continue;
-        REQUIRE(size > (reflects ? std::max(before, after) : 0),
+        REQUIRE(size > (reflects && result.size() > 0 ? std::max(before, after) : 0),
                 "the pads " + describe(pads) + " are too large for " + describe(call.input(0).shape));
         const Tensor sources = call.allocate(DType::Int64, {before + size + after});
         for (int64_t place = -before; place < size + after; ++place) {

@@ -50,18 +50,22 @@ std::vector<Stretch> stretches_of(const Call& call) {
         }
         if (stretch.scale != 1) stretches.push_back(stretch);
     }
+    // As in ONNX Runtime, scales too near 1 to change the shape change nothing.
+    if (std::ranges::all_of(stretches, [](const Stretch& stretch) { return stretch.in == stretch.out; }))
+        return {};
     // Innermost first: its runs are the shortest, and there are fewest of them before the others grow.
     std::ranges::reverse(stretches);
     return stretches;
 }
 
 float nearest(float place, Rounding rounding) {
+    constexpr float kTie = 1e-6f;  // Dividing by a rounded scale misses a half by about this much.
     const float below = std::floor(place), rest = place - below;
     switch (rounding) {
         case Rounding::PreferFloor:
-            return below + (rest > 0.5f);
+            return below + (rest - 0.5f > kTie);
         case Rounding::PreferCeil:
-            return below + (rest >= 0.5f);
+            return below + (rest - 0.5f >= -kTie);
         case Rounding::Ceil:
             return below + (rest > 0);
         default:

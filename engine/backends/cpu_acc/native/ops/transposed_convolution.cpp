@@ -11,13 +11,20 @@ namespace {
 struct SpreadAxis {
     int64_t in = 1, out = 1, kernel = 1, stride = 1, dilation = 1, before = 0;
 
+    int64_t reach() const { return (kernel - 1) * dilation + 1; }
+    // The input positions that reach output positions [first, end) are [first_source(first),
+    // end_source(end)).
+    int64_t first_source(int64_t first) const {
+        return std::min(divide_up(std::max<int64_t>(0, first + before - reach() + 1), stride), in);
+    }
+    int64_t end_source(int64_t end) const { return std::min((end - 1 + before) / stride + 1, in); }
+
     // Calls body(input position, tap) for each pair that reaches an output position.
     template <class Body>
     void each_source(int64_t position, const Body& body) const {
-        const int64_t last = std::min((position + before) / stride, in - 1);
-        for (int64_t source = last; source >= 0; --source) {
+        for (int64_t source = end_source(position + 1) - 1; source >= 0; --source) {
             const int64_t distance = position + before - source * stride;
-            if (distance > (kernel - 1) * dilation) return;
+            if (distance >= reach()) return;
             if (dilation == 1)
                 body(source, distance);
             else if (distance % dilation == 0)
@@ -34,12 +41,19 @@ SpreadAxis spread_axis(const Call& call, size_t index) {
                     call.integers("strides").at(index),
                     call.integers("dilations").at(index),
                     pads.at(index)};
-    REQUIRE(axis.in > 0, "an input of shape " + describe(shape) + " has no pixels");
-    axis.out = volume({axis.in - 1, axis.stride}) + (axis.kernel - 1) * axis.dilation + 1 +
+    axis.out = volume({axis.in, axis.stride}) - axis.stride + axis.reach() +
                call.integers("output_padding").at(index) - axis.before - pads.at(index + pads.size() / 2);
     REQUIRE(axis.out > 0,
             "an input of shape " + describe(shape) + " is too small for the pads " + describe(pads));
     return axis;
+}
+
+void read_bias(const Call& call, int64_t filters, float* out) {
+    if (!call.has_input(kBias)) return std::fill(out, out + filters, 0.0f);
+    const Tensor& bias = call.input(kBias);
+    REQUIRE(bias.size() == filters, "a bias of shape " + describe(bias.shape) + " does not suit " +
+                                        std::to_string(filters) + " outputs");
+    call.kernels.widen(bias.dtype, bias.data, out, filters);
 }
 
 // The weights are panels whose columns are ordered [kernel row, kernel column, filter].
@@ -50,48 +64,55 @@ void transposed_convolution(Call& call) {
     REQUIRE(in.size() == spatial + 2 && in[1] == channels,
             "an input of shape " + describe(in) + " does not suit a kernel of shape " +
                 describe(call.integers("kernel_shape")) + " over " + std::to_string(channels) + " channels");
-    const SpreadAxis y = spatial == 2 ? spread_axis(call, 0) : SpreadAxis(),
-                     x = spread_axis(call, spatial - 1);
-    const int64_t pixels = in[0] * y.in * x.in, taps = y.kernel * x.kernel;
+    // One spatial dimension is treated as a width of 1.
+    const SpreadAxis y = spread_axis(call, 0), x = spatial == 2 ? spread_axis(call, 1) : SpreadAxis();
+    const Shape shape = spatial == 2 ? Shape{in[0], filters, y.out, x.out} : Shape{in[0], filters, y.out};
+    const Tensor data = with_layout(call, call.input(kData), true),
+                 result = call.allocate(call.dtype(), shape, true);
 
-    // The bias lies after the pixels' parts, as one more term.
-    const Tensor parts = call.allocate(DType::Float32, {volume({pixels, taps}) + 1, filters});
-    const int64_t bias = pixels * taps * filters;
-    std::fill_n(parts.as<float>() + bias, filters, 0.0f);
-    if (call.has_input(kBias)) {
-        const Tensor& given = call.input(kBias);
-        REQUIRE(given.size() == filters, "a bias of shape " + describe(given.shape) + " does not suit " +
-                                             std::to_string(filters) + " outputs");
-        call.kernels.widen(given.dtype, given.data, parts.as<float>() + bias, filters);
-    }
+    // The parts are many times the size of the result, so they are made for a band of lines at a time.
+    constexpr int64_t kPartsPerBand = 1 << 19;
+    const int64_t taps = y.kernel * x.kernel, line_size = volume({x.in, taps, filters});
+    const int64_t overlap = divide_up(y.reach(), y.stride);
+    const int64_t lines = std::max(kPartsPerBand / std::max<int64_t>(line_size, 1), 4 * (overlap - 1) + 1);
+    // The bias comes first, as one more term.
+    const Tensor parts =
+        call.allocate(DType::Float32, {filters + volume({std::min(lines + overlap, y.in), line_size})});
+    read_bias(call, filters, parts.as<float>());
     Product product;
     product.depth = channels;
     product.panels = call.input(kWeights).data;
     product.weight_dtype = call.input(kWeights).dtype;
     product.columns = product.out_stride = taps * filters;
-    product.out = parts.data;
-    multiply_data(call, product, with_layout(call, call.input(kData), true), pixels);
+    product.out = parts.at(filters);
 
-    const Shape shape = spatial == 2 ? Shape{in[0], filters, y.out, x.out} : Shape{in[0], filters, x.out};
-    const Tensor result = call.allocate(call.dtype(), shape, true);
     const Tensor terms = call.scratch_per_thread(2 * (taps + 1)), scratch = call.scratch_per_thread(filters);
-    call.parallel_ranges(result.size() / filters, filters + 32, [&](int64_t first, int64_t end, int thread) {
-        auto* offsets = reinterpret_cast<int64_t*>(row_of(terms, thread));
-        offsets[0] = bias;
-        for (int64_t pixel = first; pixel < end; ++pixel) {
-            const int64_t line = pixel / x.out, image = line / y.out;
-            int64_t count = 1;
-            y.each_source(line % y.out, [&](int64_t row, int64_t i) {
-                x.each_source(pixel % x.out, [&](int64_t column, int64_t j) {
-                    offsets[count++] =
-                        (((image * y.in + row) * x.in + column) * taps + i * x.kernel + j) * filters;
+    for (int64_t image = 0; image < in[0]; ++image)
+        for (int64_t top = 0; top < y.out; top += lines * y.stride) {
+            const int64_t bottom = std::min(y.out, top + lines * y.stride), first_line = y.first_source(top);
+            const int64_t pixels = std::max<int64_t>(0, y.end_source(bottom) - first_line) * x.in;
+            const Tensor band{
+                data.dtype, {pixels, channels}, data.at((image * y.in + first_line) * x.in * channels), {}};
+            multiply_data(call, product, band, pixels);
+            call.parallel_ranges(
+                (bottom - top) * x.out, filters + 32, [&](int64_t first, int64_t end, int thread) {
+                    auto* offsets = reinterpret_cast<int64_t*>(row_of(terms, thread));
+                    offsets[0] = 0;
+                    for (int64_t pixel = first; pixel < end; ++pixel) {
+                        int64_t count = 1;
+                        y.each_source(top + pixel / x.out, [&](int64_t row, int64_t i) {
+                            x.each_source(pixel % x.out, [&](int64_t column, int64_t j) {
+                                offsets[count++] = (row - first_line) * line_size +
+                                                   (1 + column * taps + i * x.kernel + j) * filters;
+                            });
+                        });
+                        const int64_t place = ((image * y.out + top) * x.out + pixel) * filters;
+                        float* out = destination(result, place, row_of(scratch, thread));
+                        call.kernels.pool(false, DType::Float32, parts.data, offsets, count, 1, out, filters);
+                        write(call, out, result, place, filters);
+                    }
                 });
-            });
-            float* out = destination(result, pixel * filters, row_of(scratch, thread));
-            call.kernels.pool(false, DType::Float32, parts.data, offsets, count, 1, out, filters);
-            write(call, out, result, pixel * filters, filters);
         }
-    });
     call.set_output(result);
 }
 
