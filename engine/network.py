@@ -1,7 +1,7 @@
 """An optimized network: running it, saving it and loading it."""
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -65,6 +65,7 @@ class Network:
         # Whether an output that is not finite is a sign that 16 bits failed, as an overflow is.
         self._expects_finite = expects_finite
         self._plan = plan
+        self._products = plan.outputs_of_products()
         # The graph as placed, with the model's own weights. Only exports and float32 reruns read it.
         self._placed = placed
         self._threads = threads
@@ -138,7 +139,11 @@ class Network:
         warning = None
         if run.overflows:
             warning = f'a value overflowed 16 bits in layer "{run.overflows[0]}"'
-        elif self._expects_finite and (spoilt := _first_not_finite(results)) and not _first_not_finite(feed):
+        elif (
+            self._expects_finite
+            and (spoilt := _first_not_finite(results, self._products))
+            and not _first_not_finite(feed)
+        ):
             warning = f'output "{spoilt}" was not finite in 16 bits'
         if warning:
             if rerun and self.options.guard:
@@ -243,9 +248,10 @@ def _read_plan(folder: Path, *, arrays: bool) -> Any:
     return document
 
 
-def _first_not_finite(tensors: Mapping[str, Any]) -> str | None:
+def _first_not_finite(tensors: Mapping[str, Any], products: Container[str] = ()) -> str | None:
+    """One column speaks for a product: whatever is not finite in a row of its data reaches every column."""
     floats = (
-        (name, value)
+        (name, value[..., :1] if name in products else value)
         for name, value in tensors.items()
         if isinstance(value, np.ndarray) and value.dtype.kind == "f"
     )

@@ -57,6 +57,20 @@ class Plan:
             unclaimed.discard(tensor)
         return results
 
+    def outputs_of_products(self) -> set[str]:
+        """The outputs that a FullyConnected with constant weights and bias makes, but for converting and copying."""
+        producers = {tensor: layer for layer in self.layers for tensor in layer.outputs}
+
+        def is_product(tensor: str) -> bool:
+            layer = producers.get(tensor)
+            if layer and layer.op.startswith(("ConvertFp", "ConvertBf", "MemCopy")):
+                return is_product(layer.inputs[0])
+            return bool(
+                layer and layer.op == "FullyConnected" and producers.keys().isdisjoint(layer.inputs[1:])
+            )
+
+        return {name for name, tensor in self._results.items() if is_product(tensor)}
+
     def to_document(self) -> dict[str, Any]:
         stages = [(stage.backend, stage.inputs, stage.outputs, stage.program) for stage in self._stages]
         return {"stages": stages, "results": dict(self._results), "constants": list(self._constants.items())}

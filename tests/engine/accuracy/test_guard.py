@@ -244,13 +244,21 @@ def test_without_the_guard_an_overflow_is_only_reported():
     assert "may be wrong" in result.warnings[0]
 
 
-def test_a_nan_that_no_overflow_made_is_also_answered_in_float32():
+@pytest.mark.parametrize(
+    "ending",
+    [
+        lambda model, x: x,
+        lambda model, x: model.MatMul(x, np.eye(8, dtype=np.float32)),
+        lambda model, x: model.MatMul(weights(2, 2), x),
+    ],
+    ids=["itself", "as a product's data", "as a product's weights"],
+)
+def test_a_nan_that_no_overflow_made_is_also_answered_in_float32(ending):
     model = Model()
-    x = model.MatMul(model.input("x", [1, 8]), weights(8, 8))
-    proto, feed = (
-        model.build(model.Div(x, model.MatMul(x, weights(8, 8, 2)))),
-        {"x": normal(1, 8, scale=1e-9)},
-    )
+    same = np.eye(8, dtype=np.float32)
+    x = model.MatMul(model.input("x", [2, 8]), same)
+    proto, feed = model.build(ending(model, model.Div(x, model.MatMul(x, 2 * same)))), {"x": normal(2, 8)}
+    feed["x"][1, 5] = 1e-9
     result = optimize(proto, Options(**FP16, max_error=1.0)).execute(feed)
     assert "not finite in 16 bits" in result.warnings[0]
     assert distance(result.outputs, onnx_runtime(proto, feed)) < 1e-5
