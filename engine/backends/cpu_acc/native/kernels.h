@@ -110,8 +110,7 @@ struct Kernels {
     void (*layer_norm)(const float* in, const float* scale, const float* bias, float epsilon, float* out,
                        int64_t count);
     void (*softmax)(const float* in, float* out, int64_t count);
-    // Softmax's first two stages. One writes in * scale + mask, and returns the largest; the mask may be
-    // null.
+    // Softmax's first two stages. One writes in * scale + mask, if there is one, and returns the largest.
     float (*peak)(const float* in, float scale, const float* mask, float* out, int64_t count);
     // The other turns each value into exp(value - shift), and returns their sum.
     float (*exponentials)(float* values, float shift, int64_t count);
@@ -126,8 +125,7 @@ struct Kernels {
     // Copies up to kPanelWidth elements, each `stride` apart, to consecutive lines of a float32 panel.
     void (*widen_to_panel)(DType from, const void* in, int64_t stride, int64_t lines, int64_t columns,
                            float* panel);
-    // Each column has its own filter. The rows are one panel of pixels, and `panels` is float32 [panel, tap,
-    // column].
+    // Each column has its own filter: `panels` is float32 [panel, tap, column], and rows are a panel wide.
     bool (*multiply_depthwise)(const Product& product, int64_t rows, int64_t panel);
     // Transforms a row of patches, each 4x4 pixels of the four lines, into consecutive entries of each plane.
     void (*winograd_input)(const float* const lines[4], int64_t patches, int64_t channels, float* out,

@@ -90,8 +90,7 @@ void average_pixels(const Call& call, const Tensor& image, const float* centres,
         }
 }
 
-// The mean of each image's each channel, as float32; or, given those, the mean square of the distance from
-// them.
+// Each channel's mean in each image, as float32; or, given those, its variance.
 Tensor channel_means(const Call& call, const Tensor& image, const float* centres = nullptr) {
     const Tensor means = call.allocate(DType::Float32, per_channel_shape(image, image.shape[0]));
     (image.channels_last && image.size() > 0 ? average_pixels : average_planes)(call, image, centres,

@@ -175,8 +175,7 @@ void convolution(Call& call) {
     epilogue.publish();
 }
 
-// Too few filters to fill a panel: it holds shifted copies of them, and computes "spread" neighbouring
-// pixels.
+// Too few filters to fill a panel: it holds shifted copies, and computes "spread" neighbouring pixels.
 void narrow_convolution(Call& call) {
     const Window window(call, call.input(kData).shape);
     const int64_t spread = call.integer("spread"), columns = call.integer("columns");

@@ -173,8 +173,7 @@ void pad_from_edges(Call& call) {
     call.set_output(result);
 }
 
-// Blocks of pixels from channels, which are ordered [row, column, channel] or, if "channels_first", the
-// reverse.
+// Blocks of pixels from channels ordered [row, column, channel], or [channel, ...] if "channels_first".
 void depth_to_space(Call& call) {
     const Tensor& input = call.input(0);
     const int64_t side = call.integer("blocksize");

@@ -32,8 +32,7 @@ Tensor per_column(const Call& call, size_t input, int64_t columns) {
     return padded;
 }
 
-// Calls body(first_row, end_row, panel, thread) until all rows have met all panels, a block of rows at a
-// time.
+// Calls body(first_row, end_row, panel, thread) for each block of rows and each panel.
 class Blocking {
   public:
     Blocking(const Call& call, const Product& product, int64_t rows, int64_t groups = 1)
@@ -48,8 +47,7 @@ class Blocking {
             std::clamp<int64_t>(kBlockFloats / std::max<int64_t>(product.depth, 1), 64, 192);
         const int64_t to_share = std::min(divide_up(4 * call.threads(), panels_), divide_up(rows, kTileRows));
         int64_t blocks = std::max(divide_up(rows, fitting), to_share);
-        // With enough rows, each thread takes its own: it then reads what it wrote, not the other cores'
-        // caches.
+        // With enough rows, each thread takes its own: it then reads what it wrote, not another's cache.
         if (rows >= 24 * call.threads()) blocks = round_up(blocks, call.threads());
         block_ = divide_up(rows, blocks);
     }

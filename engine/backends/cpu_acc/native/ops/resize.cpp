@@ -1,5 +1,4 @@
-// Nearest and linear resampling, one axis at a time. Positions are worked out in float32, as ONNX Runtime
-// does.
+// Nearest and linear resampling, one axis at a time. Positions are float32, as ONNX Runtime's are.
 #include <cmath>
 
 #include "ops/operators.h"

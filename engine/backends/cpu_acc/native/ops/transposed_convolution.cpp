@@ -1,5 +1,4 @@
-// ConvTranspose: one product gives what each input pixel adds through each tap, and each output pixel sums
-// its own.
+// ConvTranspose: a product gives what each input pixel adds through each tap, and output pixels sum those.
 #include "ops/operators.h"
 #include "ops/product.h"
 #include "ops/strided.h"
@@ -12,8 +11,7 @@ struct SpreadAxis {
     int64_t in = 1, out = 1, kernel = 1, stride = 1, dilation = 1, before = 0;
 
     int64_t reach() const { return (kernel - 1) * dilation + 1; }
-    // The input positions that reach output positions [first, end) are [first_source(first),
-    // end_source(end)).
+    // The input positions that reach a range of output positions start and end at these.
     int64_t first_source(int64_t first) const {
         return std::min(divide_up(std::max<int64_t>(0, first + before - reach() + 1), stride), in);
     }

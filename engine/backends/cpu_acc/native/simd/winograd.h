@@ -36,8 +36,7 @@ void winograd_input(const float* const lines[4], int64_t patches, int64_t channe
         winograd_patch(own, 2 * patch * channels, channels, out + patch * channels, plane);
 }
 
-// One row of the transformed filters, as four float32 panels. The transform's halves are left to the
-// output's.
+// One row of the transformed filters, as four float32 panels. The output's transform applies the halves.
 template <class Line, int kRow>
 void winograd_filters(const char* panel, int64_t channels, float* out) {
     for (int64_t channel = 0; channel < channels; ++channel) {
