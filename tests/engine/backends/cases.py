@@ -145,8 +145,8 @@ def cast(d, op):
 def reduction(d, op):
     shape = d.shape((2, 1, 3), least=0 if op in ("ReduceSum", "ReduceL2") else 1)
     axes = sorted({d.axis(shape) % len(shape) for _ in range(d.pick(1, 2))})
-    # Positive terms: where a long sum cancels, its order alone moves it by more than the tolerance.
-    x = d.tensor(shape, d.pick("float32", "int64"), low=0.1) if op == "ReduceSum" else d.tensor(shape)
+    # Mostly positive: where a long sum cancels, its order alone moves it by more than the tolerance.
+    x = d.tensor(shape, d.pick("float32", "int64"), low=-2) if op == "ReduceSum" else d.tensor(shape)
     return getattr(d, op)(x, *d.pick([axes], []), keepdims=d.pick(0, 1))
 
 
