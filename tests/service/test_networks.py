@@ -128,8 +128,12 @@ def test_a_second_server_on_the_store_follows_versions_and_deletes(launch, stock
     one = launch()
     other = launch("--store", data_dir / "store", "--store-poll-seconds", 0.05, data_dir=tmp_path / "other")
     assert output(other.infer("dense", X)).shape == (1, 3)
+    deleted = stock["dense"].network_id
+    [cached] = (tmp_path / "other").glob(f"cache/{deleted}*")
     one.optimize(source="iris", name="dense")
     wait_for(lambda: other.http.get("/v2/models/dense").json()["versions"] == ["1", "2"])
     one.client.delete("dense:1")
-    one.client.delete(stock["dense"].network_id)
-    wait_for(lambda: other.client.health().loaded == [] and other.files("cache") == [])
+    one.client.delete(deleted)
+    # Version 2 may stay: the other server loads a name's successor if it was serving the name.
+    wait_for(lambda: deleted not in [network.network_id for network in other.client.health().loaded])
+    wait_for(lambda: not cached.exists())
