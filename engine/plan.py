@@ -9,6 +9,7 @@ from engine.backends.base import Executable
 from engine.control import Run
 from engine.description import LayerInfo
 from engine.dtypes import Array
+from engine.placement.selectors import CONVERTERS
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ class Plan:
 
         def is_product(tensor: str) -> bool:
             layer = producers.get(tensor)
-            if layer and layer.op.startswith(("ConvertFp", "ConvertBf", "MemCopy")):
+            if layer and layer.op in (*CONVERTERS, "MemCopy"):
                 return is_product(layer.inputs[0])
             return bool(
                 layer and layer.op == "FullyConnected" and producers.keys().isdisjoint(layer.inputs[1:])

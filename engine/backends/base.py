@@ -1,5 +1,6 @@
 """What a backend must answer: is it available, does it take this layer, and how does a partition run."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -34,6 +35,11 @@ class Compiled:
     """The kernel that runs each layer."""
     layers: Sequence[Layer] | None = None
     """What runs, if that is more than the partition's layers: a backend with a device adds its MemCopy layers."""
+
+
+def snake_case(name: str) -> str:
+    """An operator's name as kernels spell it."""
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name.replace("NaN", "Nan")).lower()
 
 
 class Backend(ABC):

@@ -1,13 +1,13 @@
 """Which layers CpuAcc takes, and the step that each becomes. One function answers both, so they cannot differ."""
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from engine import dtypes
+from engine.backends.base import snake_case
 from engine.backends.cpu_acc import images, products
 from engine.backends.cpu_acc._native import DType, Unary
 from engine.backends.cpu_acc.steps import Refusal, Rule, Step, constant_input, filled, require
@@ -38,7 +38,7 @@ def _direct(**defaults: int | None) -> Rule:
 
     def rule(layer: Layer, graph: Graph) -> Step:
         given = {name: layer.attributes.get(name, default) for name, default in defaults.items()}
-        op = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", layer.op.replace("NaN", "Nan")).lower()
+        op = snake_case(layer.op)
         return Step(op, layer.inputs, {name: value for name, value in given.items() if value is not None})
 
     return rule
@@ -58,7 +58,7 @@ def _of_two(layer: Layer, graph: Graph) -> Step:
 
 
 def _activation_step(layer: Layer, function: str, alpha: float, beta: float) -> Step:
-    kernel = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", function).lower()
+    kernel = snake_case(function)
     return Step(
         "activation",
         layer.inputs[:1],

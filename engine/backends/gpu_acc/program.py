@@ -1,9 +1,8 @@
 """A partition as two lists of steps: fused, to run; and one a layer, to inspect and to find a fault."""
 
-import re
 from collections.abc import Callable
 
-from engine.backends.base import Compiled, Partition
+from engine.backends.base import Compiled, Partition, snake_case
 from engine.backends.gpu_acc.fusion import fuse
 from engine.backends.gpu_acc.steps import DOWNLOAD, UPLOAD, Step, lay_out
 from engine.backends.gpu_acc.survey import Survey
@@ -50,9 +49,9 @@ def compile_partition(
 def _kernel(step: Step, reads: str, place: str) -> str:
     if step.kind in _COPIES:
         return _COPIES[step.kind]
-    words = [step.kind.rpartition(".")[2].replace("NaN", "Nan")]
+    words = [step.kind.rpartition(".")[2]]
     if activation := step.attributes.get("activation"):
         words += ["Add", activation] if len(step.inputs) > BIAS + 1 else [activation]
-    name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", "_".join(words)).lower()
+    name = snake_case("_".join(words))
     dtype = reads if reads in SHORT_NAMES and step.dtype in ("float32", "bool") else step.dtype
     return f"{name}_host" if step.on_host else f"{name}_{SHORT_NAMES.get(dtype, dtype)}_{place}"

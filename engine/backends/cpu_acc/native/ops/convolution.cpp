@@ -38,29 +38,6 @@ Tensor padded_image(Call& call, const Window& window) {
     return image;
 }
 
-// Where each output pixel's window starts in the padded image.
-Tensor window_offsets(const Call& call, const Window& window) {
-    const Tensor offsets = call.allocate(DType::Int64, {window.pixels()});
-    int64_t* next = offsets.as<int64_t>();
-    for (int64_t image = 0; image < window.batch; ++image)
-        for (int64_t row = 0; row < window.y.out; ++row)
-            for (int64_t column = 0; column < window.x.out; ++column)
-                *next++ = ((image * window.y.padded() + row * window.y.stride) * window.x.padded() +
-                           column * window.x.stride) *
-                          window.channels;
-    return offsets;
-}
-
-// Where each tap lies within a window; only the first of each kernel row when `whole_rows`.
-Shape tap_offsets(const Window& window, bool whole_rows) {
-    Shape offsets;
-    for (int64_t row = 0; row < window.y.kernel; ++row)
-        for (int64_t column = 0; column < (whole_rows ? 1 : window.x.kernel); ++column)
-            offsets.push_back((row * window.y.dilation * window.x.padded() + column * window.x.dilation) *
-                              window.channels);
-    return offsets;
-}
-
 // The weights are each group's panels in turn, with depth ordered as [kernel row, kernel column, channel].
 void convolve_directly(Call& call, const Window& window, const Epilogue& epilogue) {
     const Tensor& weights = call.input(kWeights);

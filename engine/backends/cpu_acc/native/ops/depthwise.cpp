@@ -52,15 +52,13 @@ void depthwise_convolution(Call& call) {
     const int64_t height = divide_up(y.out, divide_up(y.out, tallest)), bands = divide_up(y.out, height);
     const int64_t line = x.padded() * kPanelWidth, panels = divide_up(window.channels, kPanelWidth);
     const Tensor scratch = call.scratch_per_thread(volume({input_lines(y, height), line}));
-    const Tensor windows = call.allocate(DType::Int64, {height, x.out});
-    for (int64_t row = 0; row < height; ++row)
-        for (int64_t column = 0; column < x.out; ++column)
-            windows.as<int64_t>()[row * x.out + column] =
-                row * y.stride * line + column * x.stride * kPanelWidth;
-    Shape taps;
-    for (int64_t row = 0; row < y.kernel; ++row)
-        for (int64_t column = 0; column < x.kernel; ++column)
-            taps.push_back(row * y.dilation * line + column * x.dilation * kPanelWidth);
+    // The scratch is a padded image of its own.
+    Window in_scratch = window;
+    in_scratch.batch = 1;
+    in_scratch.channels = kPanelWidth;
+    in_scratch.y.out = height;
+    const Tensor windows = window_offsets(call, in_scratch);
+    const Shape taps = tap_offsets(in_scratch, false);
 
     Product product = epilogue.product();
     product.row_offsets = windows.as<int64_t>();

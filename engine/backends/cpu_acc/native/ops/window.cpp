@@ -45,4 +45,25 @@ Shape Window::output_shape(int64_t output_channels) const {
     return flat ? Shape{batch, output_channels, x.out} : Shape{batch, output_channels, y.out, x.out};
 }
 
+Tensor window_offsets(const Call& call, const Window& window) {
+    const Tensor offsets = call.allocate(DType::Int64, {window.pixels()});
+    int64_t* next = offsets.as<int64_t>();
+    for (int64_t image = 0; image < window.batch; ++image)
+        for (int64_t row = 0; row < window.y.out; ++row)
+            for (int64_t column = 0; column < window.x.out; ++column)
+                *next++ = ((image * window.y.padded() + row * window.y.stride) * window.x.padded() +
+                           column * window.x.stride) *
+                          window.channels;
+    return offsets;
+}
+
+Shape tap_offsets(const Window& window, bool whole_rows) {
+    Shape offsets;
+    for (int64_t row = 0; row < window.y.kernel; ++row)
+        for (int64_t column = 0; column < (whole_rows ? 1 : window.x.kernel); ++column)
+            offsets.push_back((row * window.y.dilation * window.x.padded() + column * window.x.dilation) *
+                              window.channels);
+    return offsets;
+}
+
 }  // namespace narrowcast

@@ -33,4 +33,9 @@ struct Window {
     WindowAxis y, x;
 };
 
+// Where each output pixel's window starts in the padded, channels-last image.
+Tensor window_offsets(const Call& call, const Window& window);
+// Where each tap lies within a window; only the first of each kernel row when `whole_rows`.
+Shape tap_offsets(const Window& window, bool whole_rows);
+
 }  // namespace narrowcast
