@@ -1,14 +1,12 @@
 """Lower a model to fp16, bf16 or int8 weights, place its layers on backends, and run it."""
 
 import os
-import sys
 from typing import TYPE_CHECKING, Any
 
 # ONNX Runtime uploads telemetry unless this is set before its first import. Every entry point passes here.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 from engine.backends import backend_failures, check_backends, list_backends
-from engine.build.timing import Timing, Timings, time_networks
 from engine.control import ModelLimits, RunControl
 from engine.description import (
     Accuracy,
@@ -38,8 +36,8 @@ from engine.errors import (
     UnsupportedLayer,
 )
 from engine.ir.dtypes import dtype_name, numpy_dtype
-from engine.moved import MovedModules
 from engine.options import Options
+from engine.pipeline.timing import Timing, Timings, time_networks
 from engine.runtime.feeds import convert_tensor
 from engine.runtime.host import default_threads, fingerprint, memory_limit
 from engine.runtime.network import (
@@ -51,8 +49,6 @@ from engine.runtime.network import (
     read_example_inputs,
 )
 from engine.text.model import TextModel, Tokens
-
-sys.meta_path.insert(0, MovedModules())
 
 __all__ = [
     "Accuracy",
@@ -105,13 +101,13 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from engine.build.optimizer import optimize
+    from engine.pipeline.optimizer import optimize
 else:
 
     def __getattr__(name: str) -> Any:
         # Building needs the onnx package. A process that only serves saved networks never loads it.
         if name != "optimize":
             raise AttributeError(f"module 'engine' has no attribute {name!r}")
-        from engine.build.optimizer import optimize
+        from engine.pipeline.optimizer import optimize
 
         return optimize

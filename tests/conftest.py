@@ -42,4 +42,4 @@ def shared_models():
 @pytest.fixture(autouse=True)
 def placement_ignores_the_clock(monkeypatch):
     """On a busy machine, or under the sanitizers, a timing could move the layers that a test is about."""
-    monkeypatch.setattr("engine.build.races._LEAST_GAIN_MS", float("inf"))
+    monkeypatch.setattr("engine.pipeline.races._LEAST_GAIN_MS", float("inf"))

@@ -12,7 +12,7 @@ spec:
     enableServiceLinks: false
     containers:
       - name: kserve-container
-        image: registry.example.com/narrowcast:0.1.0
+        image: registry.example.com/narrowcast:0.2.0
         ports:
           - {containerPort: 8000, protocol: TCP}
         envFrom:

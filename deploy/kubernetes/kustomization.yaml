@@ -6,7 +6,7 @@ resources: [deployment.yaml, service.yaml, autoscaler.yaml, disruption-budget.ya
 images:
   - name: narrowcast
     newName: registry.example.com/narrowcast
-    newTag: 0.1.0
+    newTag: 0.2.0
 
 # Any setting can go here. Changing one rolls the replicas.
 configMapGenerator:

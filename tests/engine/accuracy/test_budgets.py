@@ -5,7 +5,7 @@ import pytest
 
 import engine
 from engine import Options, RaisedLayer, optimize
-from engine.build import verification
+from engine.pipeline import verification
 from engine.runtime.plan import Plan
 from tests.engine.models import (
     BF16,

@@ -131,7 +131,7 @@ def test_a_range_that_came_with_the_model_saturates(filters, product_isa, monkey
             for each in lowered.layers
         )
 
-    monkeypatch.setattr("engine.build.optimizer.lower", lower_with_clips)
+    monkeypatch.setattr("engine.pipeline.optimizer.lower", lower_with_clips)
     model = Model()
     proto = model.build(conv(model, conv(model, model.input("x", ["n", 3, 11, 9]), 3, filters), filters, 8))
     ours, defined = (build(proto, [IMAGES], backend).run(MIXED) for backend in ("CpuAcc", "CpuRef"))

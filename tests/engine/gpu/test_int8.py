@@ -6,7 +6,7 @@ import pytest
 from engine import Options, optimize
 from engine.backends.cpu_acc import CpuAcc
 from engine.backends.gpu_acc import GpuAcc, discovery
-from engine.build import widening
+from engine.pipeline import widening
 from tests.engine.gpu.models import in_every_way
 from tests.engine.models import BF16, FP16, Model, distance, mlp, named, normal, onnx_runtime
 

@@ -7,7 +7,7 @@ import pytest
 from engine import Options, optimize
 from engine.backends.cpu_acc.runner import Runner
 from engine.backends.cpu_ort.session import Session
-from engine.build import races
+from engine.pipeline import races
 from tests.engine.models import FP16, Model, distance, mlp, normal, onnx_runtime
 
 FEED = {"x": normal(4, 32)}

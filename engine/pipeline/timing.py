@@ -13,8 +13,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from engine.build.text_samples import sample_tokens
 from engine.errors import InvalidInput
+from engine.pipeline.text_samples import sample_tokens
 from engine.runtime.host import default_threads
 from engine.runtime.network import Network
 

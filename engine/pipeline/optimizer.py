@@ -18,10 +18,6 @@ from engine.accuracy.holdout import Split
 from engine.accuracy.randomness import seeded_reference
 from engine.backends import backend_class, check_backends
 from engine.batching import find_obstacle, is_predictable, prove_batching
-from engine.build.opening import open_and_simplify
-from engine.build.shortfall import explain_shortfall
-from engine.build.text_preparation import prepare, read_task
-from engine.build.verification import Verification
 from engine.control import ModelLimits, Run
 from engine.description import Description, RaisedLayer
 from engine.importers import import_model
@@ -30,6 +26,10 @@ from engine.ir.graph import Graph
 from engine.ir.precision import Lowering, is_lowered
 from engine.options import Options
 from engine.passes.lower import keep_in_float32, lower
+from engine.pipeline.opening import open_and_simplify
+from engine.pipeline.shortfall import explain_shortfall
+from engine.pipeline.text_preparation import prepare, read_task
+from engine.pipeline.verification import Verification
 from engine.runtime.alarms import Alarms, floats_in
 from engine.runtime.compiler import Build, reference_build
 from engine.runtime.host import default_threads

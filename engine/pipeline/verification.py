@@ -10,11 +10,11 @@ from engine.accuracy.guard import Guard, Outcome
 from engine.accuracy.holdout import Split
 from engine.accuracy.ladder import Ladder
 from engine.backends.base import BackendFailed
-from engine.build.races import with_faster_placement
-from engine.build.widening import settle_widening
 from engine.description import RaisedLayer
 from engine.ir.graph import Graph
 from engine.options import Placement
+from engine.pipeline.races import with_faster_placement
+from engine.pipeline.widening import settle_widening
 from engine.placement.assign import Policy
 from engine.runtime.compiler import Compiler
 

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from engine.accuracy.baseline import Baseline, take_baseline
-from engine.build.text_samples import MOST_TEXTS, sample_tokens
 from engine.control import Run
 from engine.description import Description, OutputAccuracy, TextInfo
 from engine.errors import InvalidInput, InvalidModel, InvalidOptions
 from engine.ir.graph import Graph
+from engine.pipeline.text_samples import MOST_TEXTS, sample_tokens
 from engine.runtime.plan import Plan
 from engine.text.builtin_texts import PAIRS, TEXTS
 from engine.text.folder import Folder, Normalize
