@@ -21,6 +21,8 @@ from engine.ir.formats import HYBRID_INT8, INT8_MATRIX
 from engine.ir.precision import Lowering, Scope
 
 DEFAULT_SCOPE: dict[str, Scope] = {"float16": "network", "bfloat16": "matmul"}
+TEXT_OPTIONS = ("pooling", "max_tokens", "prompts", "default_prompt", "truncate")
+"""These say how a text is read, and nothing about precision."""
 
 _Fraction = Annotated[float, Field(strict=True, ge=0, le=1, allow_inf_nan=False)]
 
@@ -72,7 +74,15 @@ class Options(BaseModel):
     min_top1_agreement: _Fraction | None = None
     """Least share of rows of scores that keep the original's top choice. It replaces the default `max_error`."""
     pooling: Literal["mean", "cls", "last"] | None = None
-    """How token vectors become a text's, for a model folder that does not say. The default is `mean`."""
+    """How token vectors become a text's, for a model folder that does not say."""
+    max_tokens: Annotated[int, Field(strict=True, gt=0, lt=10**7)] | None = None
+    """The longest input, where the folder does not say or says otherwise."""
+    prompts: dict[str, str] = Field(default_factory=dict)
+    """Prefixes by name, such as e5's `query: `. They join the folder's own."""
+    default_prompt: str | None = None
+    """The name of the prompt for requests that name none."""
+    truncate: StrictBool = False
+    """Cut texts that are too long, for requests that do not say."""
 
     @property
     def target(self) -> str | None:

@@ -4449,8 +4449,35 @@ components:
             type: string
           - type: 'null'
           default: null
-          description: How token vectors become a text's, for a model folder that does not say. The default is `mean`.
+          description: How token vectors become a text's, for a model folder that does not say.
           title: Pooling
+        max_tokens:
+          anyOf:
+          - exclusiveMaximum: 10000000
+            exclusiveMinimum: 0
+            type: integer
+          - type: 'null'
+          default: null
+          description: The longest input, where the folder does not say or says otherwise.
+          title: Max Tokens
+        prompts:
+          additionalProperties:
+            type: string
+          description: 'Prefixes by name, such as e5''s `query: `. They join the folder''s own.'
+          title: Prompts
+          type: object
+        default_prompt:
+          anyOf:
+          - type: string
+          - type: 'null'
+          default: null
+          description: The name of the prompt for requests that name none.
+          title: Default Prompt
+        truncate:
+          default: false
+          description: Cut texts that are too long, for requests that do not say.
+          title: Truncate
+          type: boolean
       title: Options
       type: object
     OutputAccuracy:

@@ -22,6 +22,20 @@ Pooling = Annotated[
     str | None,
     typer.Option(metavar="MODE", help="mean, cls or last, for a text model's folder that does not say."),
 ]
+MaxTokens = Annotated[
+    int | None,
+    typer.Option(metavar="N", help="The longest input, where the folder does not say or says otherwise."),
+]
+Prompts = Annotated[
+    list[str] | None,
+    typer.Option("--prompt", metavar="NAME=TEXT", help='A prefix, such as "query=query: ". Repeatable.'),
+]
+DefaultPrompt = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The prompt for requests that name none.")
+]
+Truncate = Annotated[
+    bool, typer.Option("--truncate", help="Cut texts that are too long, for requests that do not say.")
+]
 Source = Annotated[
     str | None, typer.Option(metavar="NETWORK", help="Instead of MODEL: use this network's upload again.")
 ]
@@ -104,6 +118,10 @@ def optimize(
     min_top1_agreement: MinAgreement = None,
     file: PickedFile = None,
     pooling: Pooling = None,
+    max_tokens: MaxTokens = None,
+    prompt: Prompts = None,
+    default_prompt: DefaultPrompt = None,
+    truncate: Truncate = False,
 ) -> None:
     """Upload a model and build a network from it.
 
@@ -128,6 +146,10 @@ def optimize(
             "pin_backends": dict(map(_pin, pin)) if pin else None,
             "keep_fp32": keep_fp32,
             "pooling": pooling,
+            "max_tokens": max_tokens,
+            "prompts": dict(map(_prompt, prompt)) if prompt else None,
+            "default_prompt": default_prompt,
+            "truncate": truncate or None,
             "guard": False if no_guard else None,
         }
         chosen = files.read_options(options) | _given(flags)
@@ -174,6 +196,10 @@ def compare(
     keep_fp32: KeepFp32 = None,
     file: PickedFile = None,
     pooling: Pooling = None,
+    max_tokens: MaxTokens = None,
+    prompt: Prompts = None,
+    default_prompt: DefaultPrompt = None,
+    truncate: Truncate = False,
 ) -> None:
     """Find the fastest network within a budget of error.
 
@@ -194,6 +220,10 @@ def compare(
             "pin_backends": dict(map(_pin, pin)) if pin else None,
             "keep_fp32": keep_fp32,
             "pooling": pooling,
+            "max_tokens": max_tokens,
+            "prompts": dict(map(_prompt, prompt)) if prompt else None,
+            "default_prompt": default_prompt,
+            "truncate": truncate or None,
         }
         chosen = files.read_options(options) | _given(flags)
         if clash := sorted(flag for flag in PRECISION_FLAGS if chosen.get(flag)):
@@ -244,6 +274,13 @@ def _pin(argument: str) -> tuple[str, str]:
     if not selector:
         raise BadUsage(f'--pin takes SELECTOR=BACKEND, not "{argument}".')
     return selector, backend
+
+
+def _prompt(argument: str) -> tuple[str, str]:
+    name, equals, text = argument.partition("=")
+    if not (name and equals):
+        raise BadUsage(f'--prompt takes NAME=TEXT, not "{argument}".')
+    return name, text
 
 
 def _check_name(name: str | None) -> None:
