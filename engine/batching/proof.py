@@ -1,6 +1,6 @@
 """Proves that if a merged run succeeds, each of its rows gets the answer that it would get alone.
 
-One walk gives every tensor a `Value`, by a rule for each operator. docs/batching.md has the argument.
+One walk gives every tensor a `Value`, by a rule for each operator. See docs/internals/batching.md.
 """
 
 import itertools

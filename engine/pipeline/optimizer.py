@@ -1,4 +1,4 @@
-"""The stages of a build, in order. docs/architecture.md follows one layer through them."""
+"""The stages of a build, in order. docs/internals/architecture.md follows one layer through them."""
 
 import itertools
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""The worked examples of docs/extending.md, run as they are printed."""
+"""The worked examples of docs/internals/extending.md, run as they are printed."""
 
 import re
 from dataclasses import replace
@@ -17,7 +17,7 @@ from tests.engine.placement.toys import install
 
 EXAMPLES = {}
 for code in re.findall(
-    r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/extending.md").read_text(), re.S
+    r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/internals/extending.md").read_text(), re.S
 ):
     exec(code, EXAMPLES)
 INT12 = EXAMPLES["INT12"]

@@ -207,7 +207,7 @@ def test_a_changed_byte_gives_an_engine_error_or_a_valid_model():
 
 
 def test_the_manual_lists_exactly_the_supported_operators():
-    manual = (Path(__file__).parents[4] / "docs" / "tflite.md").read_text()
-    table = manual.split("## Operators")[1].split("\n#")[0]
+    manual = (Path(__file__).parents[4] / "docs" / "models.md").read_text()
+    table = manual.split("### TFLite operators")[1].split("\n#")[0]
     rows = "".join(line for line in table.splitlines() if line.startswith("|"))
     assert sorted(re.findall(r"`([A-Z0-9_]+)`", rows)) == sorted(RULES)
