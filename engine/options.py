@@ -109,10 +109,6 @@ class Options(BaseModel):
         limits = (self.max_error, self.min_cosine, self.min_top1_agreement)
         return Tolerance(self.guard, *limits, self._default_max_error())
 
-    @property
-    def effective_max_error(self) -> float | None:
-        return self._implied_max_error() if self.max_error is None else self.max_error
-
     def changed(self) -> dict[str, Any]:
         """The options that differ from their documented defaults, in one canonical spelling.
 

@@ -100,9 +100,6 @@ class Baseline:
             for name in (() if trial.fault else self.judged)
         }
 
-    def is_finite(self) -> bool:
-        return _are_finite(self.answers)
-
     def sampled_inputs(self) -> dict[str, SampledInput]:
         described = {}
         for name in self.feeds[0] if self.feeds else ():

@@ -13,8 +13,6 @@ from rich.text import Text
 
 from engine import Accuracy, BackendInfo, LayerInfo, Summary, TensorInfo, TextInfo
 from service.cli import figures
-from service.cli.comparison import Comparison as ReleasedComparison
-from service.cli.comparison import as_json
 from service.cli.terminal import Cell, facts, plain, table
 from service.wire.schemas import (
     Baseline,
@@ -176,18 +174,7 @@ def comparison(found: Comparison) -> list[RenderableType]:
     return [plain(method, "dim"), _candidate_table(found.candidates, found.best, found.baseline), verdict]
 
 
-def candidates(released: ReleasedComparison) -> Table:
-    """For programs written against release 0.1."""
-    rows = [
-        Candidate.model_validate(
-            its | {"label": its["precision"], "options": {}, "fits": True, "reason": its["objection"]}
-        )
-        for its in as_json(released)
-    ]
-    return _candidate_table(rows, released.best.precision, None)
-
-
-def _candidate_table(tried: Sequence[Candidate], best: str, baseline: Baseline | None) -> Table:
+def _candidate_table(tried: Sequence[Candidate], best: str, baseline: Baseline) -> Table:
     has_scores = any(its.top1_agreement is not None for its in tried)
 
     def row(candidate: Candidate) -> list[Cell]:
@@ -203,11 +190,10 @@ def _candidate_table(tried: Sequence[Candidate], best: str, baseline: Baseline |
         ]
 
     rows = [row(candidate) for candidate in tried]
-    if baseline is not None:
-        ms = baseline.latency_ms
-        note = plain("the model as it came" if ms else "it cannot run this model", "dim")
-        speed = figures.speedup(ms and 1)
-        rows.insert(0, [plain("ONNX Runtime", "dim"), figures.milliseconds(ms), speed, "", "", "", note])
+    ms = baseline.latency_ms
+    note = plain("the model as it came" if ms else "it cannot run this model", "dim")
+    speed = figures.speedup(ms and 1)
+    rows.insert(0, [plain("ONNX Runtime", "dim"), figures.milliseconds(ms), speed, "", "", "", note])
     measure = ">Top-1" if has_scores else ">Cosine"
     return table(["Candidate", ">Latency", ">Speed", ">Weights", ">Error", measure, "~"], rows)
 

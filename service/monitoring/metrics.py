@@ -28,20 +28,6 @@ _GAUGES: dict[str, tuple[str, Callable[[Health], float]]] = {
 }
 
 
-class Histograms:
-    """Release 0.1's way to a histogram with at most one label. The server now uses the library's directly."""
-
-    def __init__(self, name: str, meaning: str, bounds: tuple[float, ...], label: str | None) -> None:
-        family = Histogram(
-            name, meaning, [label] if label else [], "narrowcast", registry=None, buckets=bounds
-        )
-        self._series = family.labels if label else lambda _: family
-        self.collect = family.collect
-
-    def observe(self, value: float, label: str = "") -> None:
-        self._series(label).observe(value)
-
-
 class Metrics:
     def __init__(self) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]

@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from service.cli import comparison, tables
 from tests.service import models
 from tests.service.harness import ROOT, wait_for
 
@@ -67,20 +66,4 @@ def test_ctrl_c_stops_the_work_on_the_server(server, tmp_path, command):
         said = running.communicate(timeout=30)[1]
     assert (running.returncode, "cancelled, and published nothing" in said) == (130, True), said
     wait_for(lambda: not server.files("tmp") and not server.client.health().builds.running, 5)
-    assert stored(server) == before
-
-
-def test_a_program_written_against_the_released_module_still_works(server):
-    client, before = server.client, stored(server)
-    with comparison.temporary_networks(client) as temporary:
-        baseline = temporary(client.optimize(models.dense(seed=4)))
-
-        def build(precision):
-            options = comparison.PRECISIONS[precision]
-            return temporary(client.optimize(options=options, source=baseline.network_id))
-
-        found = comparison.compare(client, baseline, build, 1e-9, 0, lambda *_: None)
-    assert found.best.network == baseline
-    assert [its["precision"] for its in comparison.as_json(found)] == list(comparison.PRECISIONS)
-    assert tables.candidates(found).row_count == 4
     assert stored(server) == before

@@ -42,5 +42,5 @@ def test_bad_options_are_named(given, complaint):
 )
 def test_defaults_and_that_spelling_them_out_changes_nothing(given, scope, budget):
     options = Options(**given)
-    assert (options.effective_scope, options.effective_max_error) == (scope, budget)
+    assert (options.effective_scope, options.tolerance.default_max_error) == (scope, budget)
     assert Options(**given, scope=scope, max_error=budget, guard=True, keep_fp32=[]).changed() == given

@@ -38,7 +38,7 @@ def test_a_case_is_within_budget_with_its_harmless_layers_lowered(name, precisio
     network = optimize(path, options)
     result = network.execute(feed)
 
-    assert distance(result.outputs, expected) <= options.effective_max_error
+    assert distance(result.outputs, expected) <= options.tolerance.default_max_error
     assert not result.overflowed
     wide = [
         layer

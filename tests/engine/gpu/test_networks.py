@@ -68,7 +68,7 @@ def test_the_models_that_break_other_converters_are_within_budget(device, name, 
     network = optimize(path, options)
     assert not [warning for warning in network.warnings if "as it was written" in warning]
     for result in in_every_way(network, feed):
-        assert distance(result.outputs, expected) <= options.effective_max_error
+        assert distance(result.outputs, expected) <= options.tolerance.default_max_error
         assert not result.overflowed
 
 

@@ -140,7 +140,7 @@ def test_any_construct_runs_between_lowered_layers_and_survives_saving(middle, p
 
     expected = onnx_runtime(proto, model.feed)
     for outputs in (result.outputs, network.run(model.feed)):
-        assert distance(outputs, expected) < (options.effective_max_error or 1e-5)
+        assert distance(outputs, expected) < (options.tolerance.default_max_error or 1e-5)
     assert named(network, "last").dtype == (options.target or "float32")
     assert result.measurements.keys() == {layer.name for layer in network.layers}
     # An LSTM's weights stay in float32, and a branch that is lowered may never be reached.

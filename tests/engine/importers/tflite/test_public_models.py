@@ -51,7 +51,7 @@ def test_cnn_meets_its_budget_on_inputs_it_has_not_seen(read, name, options):
     lowered = [layer.weight_dtype == options.target for layer in network.layers if layer.op == "Conv"]
     assert np.mean(lowered) > 0.5  # bf16 leaves depthwise layers alone.
     for actual, expected in paired_outputs(read(name), network, DEFAULT, count=3):
-        assert relative_error(actual, expected) < options.effective_max_error
+        assert relative_error(actual, expected) < options.tolerance.default_max_error
 
 
 @in_16_bits
@@ -59,7 +59,7 @@ def test_basic_pitch_meets_its_budget_on_inputs_it_has_not_seen(read, options):
     network = optimize(read("basic_pitch"), options)
     assert any(layer.weight_dtype == options.target for layer in network.layers)
     for actual, expected in paired_outputs(read("basic_pitch"), network, DEFAULT, count=10):
-        assert relative_error(actual, expected) < options.effective_max_error
+        assert relative_error(actual, expected) < options.tolerance.default_max_error
 
 
 @pytest.mark.parametrize(
