@@ -373,6 +373,10 @@ paths:
                   minimum: 0
                   default: 3
                   description: How long the candidates are timed for.
+                store:
+                  type: boolean
+                  default: true
+                  description: With false, the winner is only described, and the comparison leaves nothing behind.
               additionalProperties: false
             encoding:
               options:
@@ -1018,9 +1022,8 @@ paths:
         required: true
         schema:
           type: string
-          examples:
-          - minilm
           title: Ref
+        example: minilm
       responses:
         '200':
           description: Successful Response
@@ -1075,10 +1078,9 @@ paths:
         schema:
           type: string
           description: An id, a name (its latest version) or `name:version`.
-          examples:
-          - iris
           title: Ref
         description: An id, a name (its latest version) or `name:version`.
+        example: iris
       responses:
         '200':
           description: Successful Response
@@ -1145,10 +1147,9 @@ paths:
         schema:
           type: string
           description: An id, a name (its latest version) or `name:version`.
-          examples:
-          - iris
           title: Ref
         description: An id, a name (its latest version) or `name:version`.
+        example: iris
       responses:
         '200':
           description: Successful Response
@@ -1223,19 +1224,17 @@ paths:
         schema:
           type: string
           description: An id, a name (its latest version) or `name:version`.
-          examples:
-          - iris
           title: Ref
         description: An id, a name (its latest version) or `name:version`.
+        example: iris
       - name: index
         in: path
         required: true
         schema:
           type: integer
           minimum: 0
-          examples:
-          - 0
           title: Index
+        example: 0
       responses:
         '200':
           description: Successful Response
@@ -1370,10 +1369,9 @@ paths:
         schema:
           type: string
           description: An id, a name (its latest version) or `name:version`.
-          examples:
-          - iris
           title: Ref
         description: An id, a name (its latest version) or `name:version`.
+        example: iris
       responses:
         '200':
           description: The network.
@@ -1512,8 +1510,6 @@ paths:
         schema:
           type: string
           description: An id, a name (its latest version) or `name:version`.
-          examples:
-          - iris
           title: Ref
         description: An id, a name (its latest version) or `name:version`.
       - name: retire
@@ -1589,10 +1585,9 @@ paths:
         schema:
           type: string
           description: An id, a name (its latest version) or `name:version`.
-          examples:
-          - iris
           title: Ref
         description: An id, a name (its latest version) or `name:version`.
+        example: iris
       responses:
         '200':
           description: Successful Response
@@ -1660,10 +1655,9 @@ paths:
         schema:
           type: string
           description: An id, a name (its latest version) or `name:version`.
-          examples:
-          - iris
           title: Ref
         description: An id, a name (its latest version) or `name:version`.
+        example: iris
       responses:
         '200':
           description: Successful Response
@@ -1736,10 +1730,9 @@ paths:
         schema:
           type: string
           description: An id, a name (its latest version) or `name:version`.
-          examples:
-          - iris
           title: Ref
         description: An id, a name (its latest version) or `name:version`.
+        example: iris
       responses:
         '200':
           description: Successful Response
@@ -1982,10 +1975,9 @@ paths:
         schema:
           type: string
           description: A name or a network id.
-          examples:
-          - iris
           title: Name
         description: A name or a network id.
+        example: iris
       responses:
         '200':
           description: The outputs; binary ones follow the JSON.
@@ -2104,20 +2096,18 @@ paths:
         schema:
           type: string
           description: A name or a network id.
-          examples:
-          - iris
           title: Name
         description: A name or a network id.
+        example: iris
       - name: version
         in: path
         required: true
         schema:
           type: string
           description: A version of the name; an id has version 1.
-          examples:
-          - '1'
           title: Version
         description: A version of the name; an id has version 1.
+        example: '1'
       responses:
         '200':
           description: The outputs; binary ones follow the JSON.
@@ -2306,10 +2296,9 @@ paths:
         schema:
           type: string
           description: A name or a network id.
-          examples:
-          - iris
           title: Name
         description: A name or a network id.
+        example: iris
       responses:
         '200':
           description: Successful Response
@@ -2358,20 +2347,18 @@ paths:
         schema:
           type: string
           description: A name or a network id.
-          examples:
-          - iris
           title: Name
         description: A name or a network id.
+        example: iris
       - name: version
         in: path
         required: true
         schema:
           type: string
           description: A version of the name; an id has version 1.
-          examples:
-          - '1'
           title: Version
         description: A version of the name; an id has version 1.
+        example: '1'
       responses:
         '200':
           description: Successful Response
@@ -2420,10 +2407,9 @@ paths:
         schema:
           type: string
           description: A name or a network id.
-          examples:
-          - iris
           title: Name
         description: A name or a network id.
+        example: iris
       responses:
         '200':
           description: Successful Response
@@ -2472,20 +2458,18 @@ paths:
         schema:
           type: string
           description: A name or a network id.
-          examples:
-          - iris
           title: Name
         description: A name or a network id.
+        example: iris
       - name: version
         in: path
         required: true
         schema:
           type: string
           description: A version of the name; an id has version 1.
-          examples:
-          - '1'
           title: Version
         description: A version of the name; an id has version 1.
+        example: '1'
       responses:
         '200':
           description: Successful Response
@@ -2534,10 +2518,9 @@ paths:
         schema:
           type: string
           description: A name or a network id.
-          examples:
-          - iris
           title: Name
         description: A name or a network id.
+        example: iris
       responses:
         '200':
           description: Successful Response
@@ -2605,20 +2588,18 @@ paths:
         schema:
           type: string
           description: A name or a network id.
-          examples:
-          - iris
           title: Name
         description: A name or a network id.
+        example: iris
       - name: version
         in: path
         required: true
         schema:
           type: string
           description: A version of the name; an id has version 1.
-          examples:
-          - '1'
           title: Version
         description: A version of the name; an id has version 1.
+        example: '1'
       responses:
         '200':
           description: Successful Response
@@ -2686,10 +2667,9 @@ paths:
         schema:
           type: string
           description: A name or a network id.
-          examples:
-          - iris
           title: Name
         description: A name or a network id.
+        example: iris
       responses:
         '200':
           description: Successful Response
@@ -2738,20 +2718,18 @@ paths:
         schema:
           type: string
           description: A name or a network id.
-          examples:
-          - iris
           title: Name
         description: A name or a network id.
+        example: iris
       - name: version
         in: path
         required: true
         schema:
           type: string
           description: A version of the name; an id has version 1.
-          examples:
-          - '1'
           title: Version
         description: A version of the name; an id has version 1.
+        example: '1'
       responses:
         '200':
           description: Successful Response
@@ -2859,10 +2837,9 @@ paths:
         schema:
           type: string
           description: A name or a network id.
-          examples:
-          - iris
           title: Name
         description: A name or a network id.
+        example: iris
       responses:
         '200':
           description: Successful Response
@@ -2945,10 +2922,9 @@ paths:
         schema:
           type: string
           description: A name or a network id.
-          examples:
-          - iris
           title: Name
         description: A name or a network id.
+        example: iris
       responses:
         '200':
           description: Successful Response
@@ -3416,6 +3392,7 @@ components:
           title: Explanation
         winner:
           $ref: '#/components/schemas/Network'
+          description: With `store=false`, the network that the same upload would give with the winner's options.
       type: object
       required:
       - goal

@@ -15,14 +15,14 @@ from service.builds.comparison import compare
 from service.builds.flights import STORING
 from service.builds.processes import ChildProcesses, Progress
 from service.builds.speed import read_note
-from service.builds.tasks import EXPORT_FOLDER, Export
+from service.builds.tasks import BUILT_FOLDER, EXPORT_FOLDER, Export
 from service.builds.uploads import Upload
 from service.catalog.refs import is_network_id
 from service.catalog.registry import Registry, Target
 from service.errors import MalformedRequest, NotFound, Reported, StoreUnavailable, quoted
 from service.serving.pool import NetworkPool
 from service.storage.cache import Cache
-from service.storage.records import Record, network_id, source_id, text_suffix
+from service.storage.records import Record, network_id, now, source_id, text_suffix
 from service.storage.store import Store
 from service.storage.threads import in_store_thread
 from service.wire.schemas import Comparison, Network, NetworkEntry, NetworkPage
@@ -63,7 +63,8 @@ class Networks:
 
     async def compare(self, upload: Upload, question: Question, progress: Progress) -> Comparison:
         findings = await compare(self.builder, upload, question, progress)
-        return findings.document(await self.optimize(replace(upload, options=findings.winner.options)))
+        winner = replace(upload, options=findings.winner.options)
+        return findings.document(await (self.optimize if question.stores_winner else self._preview)(winner))
 
     async def describe(self, ref: str) -> Network:
         target = await self.resolve(ref)
@@ -158,6 +159,22 @@ class Networks:
                 update={"warnings": [*network.warnings, _outside_warning(upload, target)]}
             )
         return network
+
+    async def _preview(self, upload: Upload) -> Network:
+        """Describes the build in the upload's folder, and stores nothing."""
+        description = await asyncio.to_thread(engine.read_description, upload.folder / BUILT_FOLDER)
+        note = await asyncio.to_thread(read_note, upload.folder / BUILT_FOLDER)
+        wanted = network_id(upload.files, upload.options.changed())
+        record = Record(
+            network_id=wanted,
+            created=now(),
+            options=upload.options.changed(),
+            upload=wanted,
+            files=upload.files,
+            inputs=description.inputs,
+            outputs=description.outputs,
+        )
+        return self._document(Target(record), Built(description, cached=False, note=note))
 
     def _is_serving(self, name: str) -> bool:
         try:

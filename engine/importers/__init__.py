@@ -67,4 +67,7 @@ def _parse(content: bytes) -> onnx.ModelProto:
         return proto
     if starts_like_onnx:
         raise InvalidModel(f"the ONNX file is truncated or damaged: its {len(content):,} bytes do not parse.")
-    raise InvalidModel(f"the file is not an ONNX or TFLite model: it starts with {content[:12]!r}.")
+    start = content[:12].partition(b"\n")[0].decode(errors="replace").strip()
+    is_text = start and start.isascii() and start.isprintable()
+    shown = f'the text "{start}"' if is_text else f"the bytes {content[:8].hex(' ')}"
+    raise InvalidModel(f"the file is not an ONNX or TFLite model: it starts with {shown}.")

@@ -50,6 +50,7 @@ class Question:
     budget: Budget
     goal: Goal
     seconds: float
+    stores_winner: bool = True
 
     def options_for(self, recipe: Recipe) -> Options:
         budget = self.budget.model_dump(exclude_none=True) if recipe.mixes else {}

@@ -7,13 +7,15 @@ import faulthandler
 import importlib
 import math
 import os
+import re
 import signal
 import sys
 import threading
 import traceback
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -68,19 +70,35 @@ def export(task: Task, work: Export) -> None:
 
 
 def _read_samples(folder: Path, files: Manifest) -> list[Any]:
-    samples: list[Any] = []
+    return [sample for _, sample in _labelled_samples(folder, files)]
+
+
+def _labelled_samples(folder: Path, files: Manifest) -> Iterator[tuple[str, Any]]:
     for index, blob in enumerate(files.samples):
         path, label = folder / sample_path(index), f"the sample {quoted(blob.name)}"
         if files.text and text_suffix(blob):
-            samples += read_texts(path, blob)
+            texts = enumerate(read_texts(path, blob), 1)
+            yield from ((f"text {number} of {label}", text) for number, text in texts)
             continue
         with path.open("rb") as file:
             if text_suffix(blob) and not file.peek().startswith(NUMPY_MAGIC):
                 raise engine.InvalidInput(
                     f"{label} is not an .npz or .npy file. Texts need the model's folder, with its tokenizer.json."
                 )
-            samples.append(read_arrays(file, label))
-    return samples
+            yield label, read_arrays(file, label)
+
+
+def _naming_the_file(message: str, folder: Path, files: Manifest) -> str:
+    """The engine counts its samples, and knows its model only as "the file"."""
+    # Once texts are tokenized, the engine counts the requests that it made of them.
+    if counted := re.match(r"sample (\d+)(?=:)" if files.text else r"sample (\d+)", message):
+        for label, _ in islice(_labelled_samples(folder, files), int(counted[1]), None):
+            return label + message[counted.end() :]
+    return re.sub(
+        r"^the (ONNX |TFLite |model )?file(?= [a-z])",
+        lambda found: f"{found[0]} {quoted(files.model.name)}",
+        message,
+    )
 
 
 def _explain(error: Exception, task: Task) -> Problem:
@@ -94,6 +112,7 @@ def _explain(error: Exception, task: Task) -> Problem:
     message = problem.error.replace(f"{task.folder / MODEL_PATH.parent}/", "")
     if isinstance(task.work, Build):
         message = message.replace(MODEL_FILE, task.work.files.model.name)
+        message = _naming_the_file(message, task.folder, task.work.files)
         if task.work.files.outside and "external data" in message:
             message += f" Note that {task.work.files.outside_note()}"
     return Problem(error=message[:20_000], code=problem.code)

@@ -64,6 +64,18 @@ def build_schema(app: FastAPI) -> dict[str, Any]:
             if operation["responses"].get("422", {}).get("description") == "Validation Error":
                 del operation["responses"]["422"]
             operation["responses"] = dict(sorted(operation["responses"].items()))
+            _fill_in_path_parameters(operation, is_destructive=method == "delete")
             if role_needed(method.upper(), path) > Role.ANYONE:
                 operation["security"] = [{"key": []}, {}]
     return schema
+
+
+def _fill_in_path_parameters(operation: dict[str, Any], is_destructive: bool) -> None:
+    """The API explorer reads a parameter's own example, and not its schema's. What to delete must be typed."""
+    for parameter in operation.get("parameters", ()):
+        if (
+            parameter["in"] == "path"
+            and (examples := parameter["schema"].pop("examples", None))
+            and not is_destructive
+        ):
+            parameter["example"] = examples[0]

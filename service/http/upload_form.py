@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import get_args
 from urllib.parse import parse_qsl
@@ -26,7 +26,7 @@ from service.wire.schemas import Goal
 _REPEATED_PARTS = ("data", "samples", "text")
 _FILE_PARTS = ("model", *_REPEATED_PARTS)
 _TEXT_PARTS = ("source", "options", "name")
-_COMPARISON_PARTS = ("goal", "seconds")
+_COMPARISON_PARTS = ("goal", "seconds", "store")
 DEFAULT_SECONDS = 3
 _EXAMPLE = "as in: curl -F model=@model.onnx -F 'options={\"reduce_fp32_to_bf16\": true}'"
 
@@ -44,6 +44,7 @@ class _Form:
     name: str | None = None
     goal: Goal | None = None
     seconds: float | None = None
+    store: bool | None = None
 
     def check_part(self, part: str) -> None:
         if part not in _FILE_PARTS + self.text_parts:
@@ -68,6 +69,8 @@ class _Form:
             self.goal = _goal(text)
         elif part == "seconds":
             self.seconds = _seconds(text, self.settings)
+        elif part == "store":
+            self.store = _boolean(part, text)
         else:
             try:
                 given = parse_json(content, self.settings.max_json_depth, 'the part "options"')
@@ -178,12 +181,17 @@ async def read_upload(exchange: Exchange, folder: Path) -> Upload:
 async def read_comparison(exchange: Exchange, folder: Path) -> tuple[Upload, Question]:
     form = _Form(exchange.service.settings, _TEXT_PARTS + _COMPARISON_PARTS)
     upload = await _read_form(exchange, form, folder)
-    return upload, pose_question(
+    if form.store is False and form.name is not None:
+        raise engine.InvalidOptions(
+            'a winner that is not stored cannot have a "name". Send one or the other.'
+        )
+    question = pose_question(
         form.options or engine.Options(),
         upload.origin.options if upload.origin else {},
         form.goal or "latency",
         DEFAULT_SECONDS if form.seconds is None else form.seconds,
     )
+    return upload, replace(question, stores_winner=form.store is not False)
 
 
 async def _read_form(exchange: Exchange, form: _Form, folder: Path) -> Upload:
@@ -250,6 +258,12 @@ def _read_urlencoded(body: bytes, form: _Form) -> None:
     for part, text in fields:
         form.check_part(part)
         form.add_text(part, text.encode())
+
+
+def _boolean(part: str, text: str) -> bool:
+    if text.lower() not in ("true", "false"):
+        raise engine.InvalidOptions(f'the part "{part}" is {quoted(text)}. Give true or false.')
+    return text.lower() == "true"
 
 
 def _goal(text: str) -> Goal:

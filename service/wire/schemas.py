@@ -129,6 +129,7 @@ class Comparison(Schema):
     """The winner's label."""
     explanation: str
     winner: Network
+    """With `store=false`, the network that the same upload would give with the winner's options."""
 
 
 class Job(Schema):

@@ -72,6 +72,16 @@ def test_the_winner_is_an_ordinary_network_and_the_losers_leave_nothing(launch):
     assert (len(list((server.data_dir / "cache").iterdir())), server.files("tmp")) == (len(before) + 1, [])
 
 
+def test_a_comparison_that_stores_nothing_still_describes_its_winner(server):
+    before = {entry.network_id for entry in server.client.networks()}
+    winner = start(server, "/compare", models.dense(seed=77), None, store="False", seconds="0").json()[
+        "winner"
+    ]
+    assert {entry.network_id for entry in server.client.networks()} == before
+    assert server.traces_of(winner["network_id"]) == []
+    assert server.client.optimize(models.dense(seed=77), winner["options"]).network_id == winner["network_id"]
+
+
 def test_a_mixture_wins_a_budget_that_int8_just_misses(server):
     random = np.random.default_rng(1)
     weights = random.standard_normal((4, 128, 128)).astype(np.float32)
@@ -122,6 +132,8 @@ def test_a_comparison_from_a_source_keeps_its_pins(server):
     ("texts", "mention"),
     [
         ({"goal": "speed"}, '"latency" or "memory"'),
+        ({"store": "never"}, "true or false"),
+        ({"store": "false", "name": "lost"}, "not stored cannot have"),
         ({"seconds": "nan"}, "from 0 to"),
         ({"seconds": "1e9"}, "from 0 to"),
         ({"options": json.dumps({"reduce_fp32_to_fp16": True})}, "tries each precision itself"),

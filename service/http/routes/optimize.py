@@ -60,6 +60,11 @@ _COMPARISON_PARTS = _PARTS | {
         "default": DEFAULT_SECONDS,
         "description": "How long the candidates are timed for.",
     },
+    "store": {
+        "type": "boolean",
+        "default": True,
+        "description": "With false, the winner is only described, and the comparison leaves nothing behind.",
+    },
 }
 _JOB_BEGUN = with_example("A job has begun; `Location` points to it.", Job, examples.JOB)
 
