@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests import skips
+
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
@@ -17,9 +19,12 @@ ROOT = Path(__file__).parent.parent
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="use the GPU; for tests/engine/gpu only")
+    parser.addoption("--forbid-skips", action="store_true", help="fail on a skip that tests/skips.py omits")
 
 
 def pytest_configure(config):
+    if config.getoption("forbid_skips"):
+        config.pluginmanager.register(skips)
     if not config.getoption("gpu"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Other tests expect the CPU's backends to be the default.
 

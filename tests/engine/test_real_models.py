@@ -1,7 +1,5 @@
 """Models from real exporters, against ONNX Runtime."""
 
-import os
-
 import numpy as np
 import pytest
 
@@ -46,7 +44,7 @@ EXTRA_MODELS = [name for name in ("distilbert", "vit") if (zoo.FOLDER / f"{name}
 
 def model_path(name):
     is_at_hand = name not in zoo.EXPORTS or (zoo.FOLDER / f"{name}.onnx").exists()
-    if not is_at_hand and not os.environ.get("CI"):
+    if not is_at_hand:
         pytest.importorskip("torch", reason=f"exporting {name} needs PyTorch: scripts/install --dev --gpu")
     return zoo.path_of(name)
 

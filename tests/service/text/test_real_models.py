@@ -1,6 +1,6 @@
 """Public models, from hf:// to an answer in fp16, against the libraries that they were published for.
 
-These take several minutes and 2.5 GB of downloads, so they run only where sentence-transformers is installed.
+These take several minutes and 2.5 GB of downloads.
 """
 
 import os
@@ -30,7 +30,7 @@ QUERY = "How do I get my money back for a double payment?"
 @pytest.fixture(scope="module")
 def client(tmp_path_factory):
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-    pytest.importorskip("sentence_transformers")
+    pytest.importorskip("sentence_transformers", reason="it needs scripts/install --dev --gpu --models")
     server = Server(tmp_path_factory.mktemp("real") / "data")
     with Client(server.url) as patient:
         yield patient
