@@ -56,11 +56,7 @@ def main() -> None:
     medians = {key: list(map(statistics.median, zip(*found, strict=True))) for key, found in runs.items()}
     print("| | Loaded, ms | First answer, ms | Memory added, MB |\n|---|---|---|---|")
     for key, figures in medians.items():
-        cells = (
-            f"{own:.0f} ({own / peer:.2f}x)"
-            for own, peer in zip(figures, medians["ONNX Runtime"], strict=True)
-        )
-        print(f"| {key} |", " | ".join(cells), "|")
+        print(f"| {key} |", " | ".join(f"{figure:.0f}" for figure in figures), "|")
 
 
 if __name__ == "__main__":

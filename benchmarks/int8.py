@@ -119,7 +119,7 @@ def main() -> None:
             requests = {"ms": real_inputs.others(name)[:4]}
         for label, feeds in requests.items():
             ms = interleaved_ms(runners, feeds, arguments.rounds)
-            print(row(f"{name}, {label}", ms, 2, lambda share: f"**{1 / share:.2f}x** as fast"), flush=True)
+            print(row(f"{name}, {label}", ms, 3, lambda share: f"**{1 / share:.2f}x** as fast"), flush=True)
         found = errors(name, runners, arguments.threads)
         print(row(f"{name}, relative error", found, 4, lambda share: f"**{share:.2f}** of its error"))
         sizes = {key: path.stat().st_size / zoo.path_of(name).stat().st_size for key, path in files.items()}

@@ -5,7 +5,7 @@ Networks are saved and loaded again first, so that they run memory-mapped, as th
 
 import argparse
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -44,16 +44,23 @@ class Row:
     def speed_up(self, runner: str) -> float:
         return min(ms for name, ms in self.ms.items() if name in FLOAT32_PEERS) / self.ms[runner]
 
-    def cell(self, runner: str) -> str:
-        if runner not in self.ms:
-            return ""
-        if runner in PEERS:
-            return f"{self.ms[runner]:.1f}"
-        limit = self.limits.get(runner)
-        share = f", {limit / self.ms[runner]:.0%} of {limit:.1f}" if limit else ""
-        default = self.ms.get("OpenVINO-default") if runner == "bf16" else None
-        over_default = f", **{default / self.ms[runner]:.2f}x**" if default else ""
-        return f"**{self.speed_up(runner):.2f}x**{over_default} ({self.ms[runner]:.1f}{share})"
+    def times(self, runners: Sequence[str]) -> list[str]:
+        return [f"{self.ms[runner]:.4g}" if runner in self.ms else "" for runner in runners]
+
+    def speed_ups(self, precisions: Sequence[str]) -> list[str]:
+        return [f"{self.speed_up(key):.2f}x" if key in self.ms else "" for key in precisions]
+
+    def shares_of_limit(self, precisions: Sequence[str]) -> list[str]:
+        return [
+            f"{limit / self.ms[key]:.0%}" if (limit := self.limits.get(key)) else "" for key in precisions
+        ]
+
+    def print_cells(self, cells: Sequence[str]) -> None:
+        print(f"| {self.model} | {self.tokens} |", " | ".join(cells), "|", flush=True)
+
+
+def print_header(title: str, columns: Sequence[str]) -> None:
+    print(f"\n{title}\n\n| Model | Tokens |", " | ".join(columns), "|\n|" + "---|" * (2 + len(columns)))
 
 
 def reloaded(model: Path, options: engine.Options, threads: int) -> engine.Network:
@@ -132,14 +139,27 @@ def main() -> None:
     parser.add_argument("--chart", type=Path, help="an SVG file to draw")
     arguments = parser.parse_args()
 
-    columns, rows = [*arguments.peers, *arguments.precisions], []
-    print(f"{describe_machine(arguments.threads)} Peers: ms. Ours: speed-up over the faster float32 peer")
-    print("and, for bf16, over OpenVINO's default (ms, share of the limit in ms).\n")
-    print("| Model | Tokens |", " | ".join(columns), "|\n|" + "---|" * (2 + len(columns)))
+    precisions, rows = arguments.precisions, []
+    runners = [*arguments.peers, *precisions]
+    print(describe_machine(arguments.threads))
+    print_header("Milliseconds:", runners)
     for name in arguments.models:
         for row in measure(name, arguments):
             rows.append(row)
-            print(f"| {row.model} | {row.tokens} |", " | ".join(map(row.cell, columns)), "|", flush=True)
+            row.print_cells(row.times(runners))
+
+    has_default = {"OpenVINO-default", "bf16"} <= set(runners)
+    print_header(
+        "Speed-up over the faster float32 peer:", precisions + ["bf16 over OpenVINO-default"] * has_default
+    )
+    for row in rows:
+        over_default = [f"{row.ms['OpenVINO-default'] / row.ms['bf16']:.2f}x"] if has_default else []
+        row.print_cells(row.speed_ups(precisions) + over_default)
+
+    print_header("Share of the machine's limit:", precisions)
+    for row in rows:
+        if row.limits:
+            row.print_cells(row.shares_of_limit(precisions))
     if arguments.chart:
         draw(rows, arguments.precisions, arguments.chart)
 

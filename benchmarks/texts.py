@@ -173,10 +173,9 @@ def compare(rivals: dict[str, Embed], kind: str, texts: Sequence[str], rounds: i
         f"\n| {len(texts)} {kind} of {tokens:.0f} tokens | Texts a second | Ours against it | Cosine to float32 |"
     )
     print("|---|---|---|---|")
-    for name in rivals:
-        rate = statistics.median(its[name] for its in rates)
-        ratio = statistics.median(its[OURS] / its[name] for its in rates)
-        print(f"| {name} | {rate:,.0f} | {ratio:.2f}x | {cosines[name]:.4f} |", flush=True)
+    medians = {name: round(statistics.median(turn[name] for turn in rates), 1) for name in rivals}
+    for name, rate in medians.items():
+        print(f"| {name} | {rate:,.1f} | {medians[OURS] / rate:.2f}x | {cosines[name]:.4f} |", flush=True)
 
 
 def main() -> None:
