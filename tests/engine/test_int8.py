@@ -104,9 +104,9 @@ def test_rounding_errors_cancel_where_channels_are_correlated():
     assert errors[0] < errors[1] / 2
 
 
-@pytest.mark.parametrize("factor", [1, 1000])
+@pytest.mark.parametrize("factor", [0.001, 1, 1000])
 def test_an_input_unlike_the_samples_does_not_clip(factor):
-    """A channel that was silent wakes, and everything outgrows the samples."""
+    """A channel that was silent wakes, and everything is far stronger or weaker than the samples."""
     sample, feed = np.abs(normal(2, 8, 9, 9)), {"x": normal(1, 8, 9, 9, seed=1) * np.float32(factor)}
     sample[:, 3] = 0
     assert error(convolution(normal(16, 8, 3, 3), 8), [sample], feed) < 0.03
@@ -169,7 +169,7 @@ def gemm():
     return model.build(model.Gemm(x, weights(8, 24), normal(8), transB=1, alpha=0.5))
 
 
-IMAGES = {"x": normal(3, 6, 9, 8) * np.float32([1, 0, 40]).reshape(3, 1, 1, 1)}
+IMAGES = {"x": normal(4, 6, 9, 8) * np.float32([1, 0, 40, 0.02]).reshape(4, 1, 1, 1)}
 EXPORTS = {
     "encoder": (encoder(blocks=1), tokens(9, 5), "MatMulInteger"),
     "gemm": (gemm(), {"x": normal(5, 24)}, "MatMulInteger"),

@@ -16,7 +16,7 @@ from engine.ir.dtypes import Array
 from engine.ir.graph import BIAS, DATA, SCALES, WEIGHTS, Graph, Layer
 
 OP = "int8_conv"
-_RANGE = ("low", "high", "clips")
+_RANGE = ("low", "high", "least_span", "clips")
 
 
 def conv(layer: Layer, graph: Graph) -> Step:
@@ -29,12 +29,12 @@ def conv(layer: Layer, graph: Graph) -> Step:
         return pack_filters(np.pad(weights, padding), groups, kernel)
 
     filters = Prepared(f"bytes {kernel.number} {groups} of {layer.inputs[WEIGHTS]}", pack)
-    low, high = map(float, graph.constants.get(layer.input(SCALES + 2), (0, 0)))
+    low, high, least_span = map(float, graph.constants.get(layer.input(SCALES + 2), (0, 0, 0)))
     return Step(
         OP,
         [layer.inputs[DATA], filters, layer.input(BIAS), layer.input(SCALES), "", layer.input(SCALES + 1)],
         {**settings, "kernel": kernel.number} | ({"group": groups} if groups > 1 else {}),
-        {"low": low, "high": high, "clips": layer.attributes.get("clips", 0)},
+        {"low": low, "high": high, "least_span": least_span, "clips": layer.attributes.get("clips", 0)},
         kernel="conv_int8",
         isa=kernel.isa,
     )

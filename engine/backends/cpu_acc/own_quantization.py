@@ -90,7 +90,8 @@ def _conv(layer: Layer, graph: Graph) -> Step:
     if grid is None or grid.is_dynamic:
         raise Refusal("its integer Conv needs data that the model rounds to a fixed scale")
     bounds = {"low": grid.lowest * grid.step, "high": (grid.lowest + 255) * grid.step, "clips": 1}
-    return replace(int8_conv.conv(layer, graph), numbers=bounds)
+    step = int8_conv.conv(layer, graph)
+    return replace(step, numbers={**step.numbers, **bounds})
 
 
 FORMAT_RULES: dict[str, Rule] = {

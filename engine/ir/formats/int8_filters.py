@@ -1,8 +1,9 @@
 """The Conv of `reduce_fp32_to_int8`: int8 filters, times an image that is quantized as a whole.
 
 Its parts are the steps and a scale for each filter. Calibration adds two: `multipliers` for the input's
-channels, and the `bounds` within which their products were seen. An image's 256 steps span the bounds and its own
-values. So nothing clips, no image affects another, and nearly always the step is known before the image is.
+channels, and the `bounds` of their products: low, high and the least span. An image's 256 steps cover its own values
+and, unless those span less than the least, low and high too. So nothing clips, a weak image keeps its digits, no
+image affects another, and nearly always the step is known before the image is.
 A model that came with its own range has the attribute `clips`, and saturates at the bounds.
 """
 
@@ -21,6 +22,8 @@ from engine.ir.sliding import convolve, windows
 
 # An image beyond the bounds costs a layer a second pass, so they leave room. It costs one bit.
 _HEADROOM = 2
+# An image that would use fewer of the bounds' 256 steps is worth that second pass.
+_FEWEST_STEPS = 32
 _WINDOWS_PER_IMAGE, _MOST_WINDOWS = 256, 8192
 _WINDOW_ATTRIBUTES = ("auto_pad", "dilations", "kernel_shape", "pads", "strides")
 
@@ -48,12 +51,16 @@ class Int8Filters(QuantizedFormat):
         return np.asarray(weights * _per_weight(parts[2], weights, attributes) if parts[2:] else weights)
 
     def multiply(self, data: Array, parts: Parts, attributes: Attributes) -> Array:
-        low, high = parts[3] if parts[2:] else (0, 0)
+        low, high, least_span = parts[3] if parts[2:] else np.zeros(3, np.float32)
         if parts[2:] and data.shape[1:2] == parts[2].shape:
             data = data * _along(parts[2], 1, data.ndim)
         if attributes.get("clips"):
             data = data.clip(low, high)
-        steps, scales = asymmetric_steps(data.reshape(len(data), math.prod(data.shape[1:])), low, high)
+        images = data.reshape(len(data), math.prod(data.shape[1:]))
+        steps, scales = asymmetric_steps(images, low, high)
+        is_weak = images.max(axis=1, initial=0) - images.min(axis=1, initial=0) < least_span
+        if not attributes.get("clips"):
+            steps[is_weak], scales[is_weak] = asymmetric_steps(images[is_weak])
         # Float64 holds these integer sums exactly.
         sums = convolve(attributes, steps.reshape(data.shape).astype(np.float64), parts[0].astype(np.float64))
         return np.asarray(
@@ -71,13 +78,19 @@ class Int8Filters(QuantizedFormat):
             ends = (value, bound) if sign == "Add" else (bound, value)
             return writer.add(sign, bound, writer.add("Relu", writer.add("Sub", *ends)))
 
-        low = high = writer.constant(0, FLOAT32)
+        low = high = least_span = zero = writer.constant(0, FLOAT32)
         if parts[2:]:
             data = writer.add("Mul", data, by_channel(parts[2]))
-            low, high = (writer.add("Gather", parts[3], writer.constant(end, "int64")) for end in (0, 1))
+            low, high, least_span = (
+                writer.add("Gather", parts[3], writer.constant(index, "int64")) for index in range(3)
+            )
         if not attributes.get("clips"):
-            low = further(low, writer.reduce("ReduceMin", data, range(1, rank)), "Sub")
-            high = further(high, writer.reduce("ReduceMax", data, range(1, rank)), "Add")
+            own_low = further(zero, writer.reduce("ReduceMin", data, range(1, rank)), "Sub")
+            own_high = further(zero, writer.reduce("ReduceMax", data, range(1, rank)), "Add")
+            is_weak = writer.add("Less", writer.add("Sub", own_high, own_low), least_span)
+            is_strong = writer.cast(writer.add("Not", is_weak), FLOAT32)
+            low = further(writer.add("Mul", low, is_strong), own_low, "Sub")
+            high = further(writer.add("Mul", high, is_strong), own_high, "Add")
         image = write_bytes(writer, data, low, high)
         window = {name: attributes[name] for name in _WINDOW_ATTRIBUTES if name in attributes}
         grouped = window | {"group": attributes.get("group", 1)}
@@ -91,6 +104,11 @@ class Int8Filters(QuantizedFormat):
 
 
 INT8_FILTERS = Int8Filters("int8_filters", INT8, bits=8, max_error=0.15, kernel="int8", rounds_input=True)
+
+
+def without_least_span(parts: Parts) -> tuple[Array, ...]:
+    """Calibrated parts under which even the weakest image keeps the bounds' step."""
+    return *parts[:3], parts[3] * np.array([1, 1, 0], np.float32)
 
 
 class _Calibrator:
@@ -123,8 +141,11 @@ class _Calibrator:
             return None
         squares = sum(_squares_by_channel(weights, attributes) for weights, attributes in self._layers)
         multipliers = balance(np.maximum(self._highs, -self._lows), np.sqrt(squares))
-        bounds = np.array([(self._lows * multipliers).min(), (self._highs * multipliers).max()]) * _HEADROOM
-        shared = multipliers, bounds.astype(np.float32)
+        low, high = (
+            (self._lows * multipliers).min() * _HEADROOM,
+            (self._highs * multipliers).max() * _HEADROOM,
+        )
+        shared = multipliers, np.array([low, high, (high - low) * _FEWEST_STEPS / 255], np.float32)
         encoded = []
         for (weights, attributes), seen in zip(self._layers, self._seen, strict=True):
             exact, scales = in_steps(weights / _per_weight(multipliers, weights, attributes))

@@ -49,8 +49,8 @@ def blocks(activation="Relu", width=64):
 
 
 IMAGES = normal(3, 3, 11, 9)
-# Within the samples' range, far beyond it, and nothing at all.
-MIXED = {"x": np.concatenate([IMAGES[:2], IMAGES[2:] * 30, IMAGES[:1] * 0, IMAGES[2:]])}
+# Within the samples' range, far beyond it, nothing at all, and far weaker.
+MIXED = {"x": np.concatenate([IMAGES[:2], IMAGES[2:] * 30, IMAGES[:1] * 0, IMAGES[2:], IMAGES[:1] / 30])}
 
 
 def test_an_encoder_agrees(product_isa):
@@ -143,6 +143,21 @@ def test_a_deep_conv_hands_on_an_image_that_outgrows_the_samples():
     x = model.Relu(conv(model, model.input("x", ["n", 128, 5, 5]), 128, 64))
     feed = {"x": images * np.float32([1, 9]).reshape(2, 1, 1, 1)}
     assert_agrees(model.build(conv(model, x, 64, 8)), [images], feed)
+
+
+@pytest.mark.parametrize("backend", ["CpuAcc", "CpuRef"])
+@pytest.mark.parametrize("width", [24, 32, 64, 128])
+def test_a_weak_image_keeps_its_digits(backend, width, product_isa):
+    """Without biases, every layer's input is as weak as the image."""
+    model = Model()
+    x = model.Relu(model.Conv(model.input("x", ["n", 3, 11, 9]), normal(width, 3, 3, 3)))
+    x = model.Conv(model.MaxPool(x, kernel_shape=[2, 2]), normal(width, width, 3, 3))
+    proto = model.build(model.Conv(x, normal(8, width, 1, 1)))
+    feed = {"x": normal(6, 3, 11, 9) * np.float32([1, 0.3, 0.2, 0.1, 1e-2, 1e-6]).reshape(6, 1, 1, 1)}
+    got, wanted = only(build(proto, [IMAGES], backend).run(feed)), only(onnx_runtime(proto, feed))
+    errors = list(map(distance, got, wanted))
+    assert max(errors) < 0.12
+    assert max(errors[3:]) < errors[0]
 
 
 def test_an_empty_batch_gives_empty_outputs():

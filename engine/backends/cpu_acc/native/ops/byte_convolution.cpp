@@ -192,7 +192,7 @@ class ByteWindows {
 };
 
 // The step's last output is the bytes. They are written for the bounds, and again for an image that outgrew
-// them.
+// them or is far weaker.
 void convolve_to_bytes(Call& call, const ByteWindows& windows, const Epilogue& epilogue,
                        const ImageQuantizer& next) {
     const Tensor& floats = epilogue.result();
@@ -208,7 +208,7 @@ void convolve_to_bytes(Call& call, const ByteWindows& windows, const Epilogue& e
     }
     for (int64_t image = 0; image < batch; ++image) {
         scales_of(images)[image] = next.expected_scale();
-        if (!misfits[image]) continue;
+        if (!misfits[image] && !next.may_be_weak(images, image)) continue;
         // Only the plain way notes an overflow of 16 bits.
         if (!keeps_floats || floats.dtype != DType::Float32) windows.multiply(epilogue, image, image + 1);
         next.quantize(DataReader(call, floats, DType::Float32), images, image);

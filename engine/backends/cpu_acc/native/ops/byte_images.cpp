@@ -41,6 +41,7 @@ ImageQuantizer::ImageQuantizer(const Call& call, size_t multipliers, const std::
       run_(channels * divide_up(kShortestRun, channels)),
       bounds_{call.number(prefix + "low"), call.number(prefix + "high")},
       clips_(call.number(prefix + "clips")),
+      least_span_(call.number(prefix + "least_span")),
       multipliers_(call.allocate(DType::Float32, {run_})),
       factors_(call.allocate(DType::Float32, {run_})),
       expected_(scale_for(bounds_)) {
@@ -70,6 +71,27 @@ void ImageQuantizer::each_run(const DataReader& data, int64_t size, int64_t imag
     });
 }
 
+bool ImageQuantizer::may_be_weak(const Tensor& images, int64_t image) const {
+    if (clips_ || least_span_ == 0) return false;
+    constexpr int64_t kBlock = 1024;
+    const int64_t size = volume(images.shape, 1);
+    const uint8_t* bytes = images.as<uint8_t>() + image * size;
+    const uint8_t flip = coding_.is_signed ? 0x80 : 0;
+    // Rounding may have added half a step at each end.
+    const float most_steps = least_span_ / expected_.scale + 1;
+    uint8_t low = uint8_t(-expected_.base), high = low;
+    // Most images show their strength within the first few blocks.
+    for (int64_t first = 0; first < size; first += kBlock) {
+        for (int64_t index = first, end = std::min(first + kBlock, size); index < end; ++index) {
+            const uint8_t byte = bytes[index] ^ flip;
+            low = byte < low ? byte : low;
+            high = byte > high ? byte : high;
+        }
+        if (float(high - low) > most_steps) return false;
+    }
+    return true;
+}
+
 void ImageQuantizer::quantize(const DataReader& data, const Tensor& images, int64_t image) const {
     const int64_t size = volume(images.shape, 1);
     uint8_t* out = images.as<uint8_t>() + image * size;
@@ -82,15 +104,19 @@ void ImageQuantizer::quantize(const DataReader& data, const Tensor& images, int6
         return all.load();
     };
     RowScale& scale = scales_of(images)[image] = expected_;
-    if (has_bounds() && fits(coding_)) return;
+    const bool is_within_bounds = has_bounds() && fits(coding_);
+    if (is_within_bounds && !may_be_weak(images, image)) return;
 
     struct alignas(64) Found : Extent {};
     std::vector<Found> found(call_.threads());
     each_run(data, size, image, [&](const float* values, int64_t, int64_t count, int thread) {
         widen(found[thread], call_.kernels.extent(values, multipliers_.as<float>(), count));
     });
-    Extent range = bounds_;
+    Extent range;
     for (const Extent part : found) widen(range, part);
+    const bool is_weak = range.high - range.low < least_span_;
+    if (is_within_bounds && !is_weak) return;
+    if (!is_weak) widen(range, bounds_);
     scale = scale_for(range);
     const Tensor factors = call_.allocate(DType::Float32, {run_});
     ByteCoding coding = coding_for(scale, factors);

@@ -18,13 +18,17 @@ RowScale* scales_of(const Tensor& images);
 // kept for as long as every value rounds to within them.
 class ImageQuantizer {
   public:
-    // From the step's input `multipliers`, and its numbers "low", "high" and "clips" after `prefix`.
+    // From the step's input `multipliers`, and its numbers "low", "high", "least_span" and "clips" after
+    // `prefix`.
     ImageQuantizer(const Call& call, size_t multipliers, const std::string& prefix, int64_t channels);
 
     bool has_bounds() const { return expected_.scale > 0; }
     // For the bounds alone.
     RowScale expected_scale() const { return expected_; }
     const ByteCoding& expected_coding() const { return coding_; }
+
+    // Whether an image that was written for the bounds uses so few steps that it may need a range of its own.
+    bool may_be_weak(const Tensor& images, int64_t image) const;
 
     // Writes one image, and its scale, from channels-last data of the same shape.
     void quantize(const DataReader& data, const Tensor& images, int64_t image) const;
@@ -39,6 +43,7 @@ class ImageQuantizer {
     int64_t run_;  // Whole pixels, over which the channels' numbers are repeated.
     Extent bounds_;
     bool clips_;
+    float least_span_;
     Tensor multipliers_, factors_;
     RowScale expected_;
     ByteCoding coding_;
