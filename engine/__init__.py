@@ -19,6 +19,7 @@ from engine.description import (
     TensorInfo,
     TextInfo,
 )
+from engine.editions import EDITION, FIRST_EDITION
 from engine.errors import (
     BuildFailed,
     Cancelled,
@@ -48,6 +49,8 @@ from engine.runtime.network import (
 from engine.text.model import TextModel, Tokens
 
 __all__ = [
+    "EDITION",
+    "FIRST_EDITION",
     "Accuracy",
     "BackendInfo",
     "Batching",

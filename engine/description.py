@@ -26,6 +26,8 @@ class TensorInfo(_Frozen):
     quantization: Quantization | None = None
     signature_name: str | None = None
     """What a TFLite model's signature calls it. A request may use this in place of `name`."""
+    default: Literal["zeros"] | None = None
+    """Given for an input that a request may leave out, such as the state at the start of a sequence."""
 
 
 class LayerInfo(_Frozen):
@@ -62,11 +64,17 @@ class Summary(_Frozen):
 class OutputAccuracy(_Frozen):
     """One output against the unmodified model's. A measure that is not finite is null."""
 
-    relative_error: float | None
-    max_abs_error: float | None
-    cosine: float | None
+    relative_error: float | None = None
+    """The worst of: all the examples together, the median example, and each column of a narrow output."""
+    overall_error: float | None = None
+    """Of all its numbers as one vector."""
+    worst_example_error: float | None = None
+    least_max_error: float | None = None
+    """The tightest `max_error` that it meets, which also counts the worst example and changes of the top class."""
+    max_abs_error: float | None = None
+    cosine: float | None = None
     worst_sample: int
-    top1_agreement: float | None
+    top1_agreement: float | None = None
     """Given for outputs that look like class scores."""
 
 
@@ -146,6 +154,8 @@ class TextInfo(_Frozen):
     """How many numbers an answer has."""
     max_tokens: int
     """Special tokens count too."""
+    truncate: bool = False
+    """Whether a longer text is cut, for a request that does not say."""
     pooling: str | None = None
     """Null if the model gives one row for each text itself."""
     normalized: bool = False
@@ -155,7 +165,7 @@ class TextInfo(_Frozen):
     prompts: dict[str, str] = {}
     default_prompt_name: str | None = None
     tensor_accuracy: dict[str, OutputAccuracy] = {}
-    """The errors of the model's own outputs, which tensor requests get. No budget applies to them."""
+    """The errors of the model's own outputs, which tensor requests get."""
 
 
 class Description(_Frozen):
@@ -168,6 +178,8 @@ class Description(_Frozen):
     batching: Batching
     warnings: list[str]
     text: TextInfo | None = None
+    outdated: list[str] = []
+    """For a network of an earlier edition, where today's rules would build it otherwise."""
 
 
 class BackendInfo(_Frozen):

@@ -3,21 +3,15 @@
 import contextlib
 import math
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, Self
 
 import numpy as np
 
-from engine.accuracy.comparison import (
-    Padding,
-    all_finite,
-    compare,
-    holds_class_scores,
-    is_comparable,
-    relative_error,
-)
+from engine.accuracy.comparison import Comparison, all_finite, holds_vectors, is_comparable, relative_error
+from engine.accuracy.forms import Form
 from engine.accuracy.padding import attention_masks, find_padding
 from engine.accuracy.randomness import may_draw_in_a_subgraph
 from engine.accuracy.stacking import Stacks
@@ -59,16 +53,20 @@ class Baseline:
     """A made-up request that the model accepts. Anyone may see it, so it is never an uploaded sample."""
     padding: Sequence[Mapping[str, Array]] = ()
     """For each sample, by output."""
-    scores: frozenset[str] = frozenset()
-    """The outputs that look like class scores."""
+    forms: Mapping[str, Form | None] = field(default_factory=dict)
     has_independent_rows: bool = False
     """Whether each row of a sample is an example of its own."""
 
     def knowing(self, simplified: Graph, *, has_independent_rows: bool) -> Self:
         """With what only the simplified graph shows."""
         results = zip(simplified.outputs, simplified.results, strict=True)
-        scores = (info.name for info, tensor in results if holds_class_scores(simplified, info.name, tensor))
-        return replace(self, scores=frozenset(scores), has_independent_rows=has_independent_rows)
+        # What varies from run to run is measured only as a whole.
+        forms = {
+            info.name: Form.of(simplified, info.name, tensor)
+            for info, tensor in results
+            if self.judged.get(info.name, 0) <= _REPEATABLE
+        }
+        return replace(self, forms=forms, has_independent_rows=has_independent_rows)
 
     @cached_property
     def stacks(self) -> Stacks:
@@ -85,20 +83,23 @@ class Baseline:
             return Trial([], bool(run.overflows), str(error))
         return Trial(answers, bool(run.overflows))
 
+    def outputs_with_vectors(self) -> set[str]:
+        return {name for name in self.judged if holds_vectors(self.expected(name), self.forms.get(name))}
+
     def error(self, trial: Trial) -> float:
         """That of the worst output, beyond what its own randomness explains."""
-        if trial.fault:
-            return math.inf
-        errors = (
-            relative_error(*self._columns(trial, name)) - 2 * noise for name, noise in self.judged.items()
-        )
-        return max([0.0, *errors])
+        return self._worst(trial, lambda found: found.deviation.error)
+
+    def least_budget(self, trial: Trial) -> float:
+        """The tightest `max_error` that the trial meets."""
+        return self._worst(trial, lambda found: found.deviation.least_budget)
+
+    def overall_error(self, trial: Trial) -> float:
+        """With each output as one vector. Only a fault makes that large in float32."""
+        return self._worst(trial, lambda found: relative_error(found.actual, found.expected, found.padding))
 
     def report(self, trial: Trial) -> dict[str, OutputAccuracy]:
-        return {
-            name: compare(*self._columns(trial, name), is_scores=name in self.scores)
-            for name in (() if trial.fault else self.judged)
-        }
+        return {name: self._compared(trial, name).report() for name in (() if trial.fault else self.judged)}
 
     def sampled_inputs(self) -> dict[str, SampledInput]:
         described = {}
@@ -116,9 +117,16 @@ class Baseline:
             )
         return described
 
-    def _columns(self, trial: Trial, output: str) -> tuple[list[Any], list[Any], Padding]:
-        padding = [found.get(output) for found in self.padding]
-        return _column(trial.answers, output), self.expected(output), padding
+    def _worst(self, trial: Trial, measure: Callable[[Comparison], float]) -> float:
+        if trial.fault:
+            return math.inf
+        errors = (measure(self._compared(trial, name)) - 2 * noise for name, noise in self.judged.items())
+        return max([0.0, *errors])
+
+    def _compared(self, trial: Trial, output: str) -> Comparison:
+        padding, form = [found.get(output) for found in self.padding], self.forms.get(output)
+        actual = _column(trial.answers, output)
+        return Comparison(actual, self.expected(output), padding, form, self.has_independent_rows)
 
 
 def check_samples(graph: Graph, samples: Sequence[Any]) -> list[Feed]:

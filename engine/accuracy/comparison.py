@@ -2,19 +2,18 @@
 
 import itertools
 import math
-import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 
+from engine.accuracy.deviation import Deviation, Sample, as_rows_of_scores, class_count
+from engine.accuracy.forms import Form
 from engine.description import OutputAccuracy
 from engine.ir import dtypes
 from engine.ir.dtypes import Array
-from engine.ir.graph import FULLY_CONNECTED, Graph
-
-_VIEWS = frozenset({"Cast", "Flatten", "Reshape", "Squeeze"})
 
 Padding = Sequence[Array | None]
 """For each sample, where the output is padding, which no measure counts."""
@@ -28,50 +27,80 @@ def relative_error(actual: Sequence[Any], expected: Sequence[Any], padding: Padd
     return _pooled([_Gap.of(*sample) for sample in itertools.zip_longest(actual, expected, padding)])
 
 
-def compare(
-    actual: Sequence[Any], expected: Sequence[Any], padding: Padding = (), *, is_scores: bool
-) -> OutputAccuracy:
-    samples = list(itertools.zip_longest(actual, expected, padding))
-    gaps = [_Gap.of(*sample) for sample in samples]
-    errors = [_pooled([gap]) for gap in gaps]
-    worst = errors.index(max(errors))
-    if math.isinf(errors[worst]):
+@dataclass(frozen=True)
+class Comparison:
+    """One output on all the samples. Without a `form`, its error is one L2 norm."""
+
+    actual: Sequence[Any]
+    expected: Sequence[Any]
+    padding: Padding
+    form: Form | None
+    has_independent_rows: bool
+
+    @cached_property
+    def deviation(self) -> Deviation:
+        if self.form is None or self._samples is None:
+            errors = [_pooled([gap]) for gap in self._gaps]
+            return Deviation(_pooled(self._gaps), 0 if self.form is None else max(errors))
+        return Deviation.of(self._samples, self.form, has_independent_rows=self.has_independent_rows)
+
+    def report(self) -> OutputAccuracy:
+        errors = [_pooled([gap]) for gap in self._gaps]
+        worst = errors.index(max(errors))
+        if math.isinf(errors[worst]):
+            return OutputAccuracy(worst_sample=worst)
+        form, samples, agreement = self.form or Form(), self._samples, None
+        if samples and holds_vectors(self.expected, form):
+            rows = [as_rows_of_scores(sample, form) for sample in samples]
+            views = [rows] if form.class_axis is None else [rows, [sample.centred() for sample in rows]]
+            cosine = min(_mean_cosine((each.got, each.wanted) for each in view) for view in views)
+            agreement = None if form.class_axis is None else _top1_agreement(rows)
+        else:  # All of its numbers are one vector.
+            pairs = zip(*filter(None, (_comparable(*sample) for sample in self._zipped)), strict=True)
+            got, wanted = map(np.concatenate, pairs)
+            cosine = _mean_cosine([(got, wanted)])
         return OutputAccuracy(
-            relative_error=None, max_abs_error=None, cosine=None, worst_sample=worst, top1_agreement=None
+            relative_error=self.deviation.error,
+            overall_error=_pooled(self._gaps),
+            worst_example_error=self.deviation.worst_example if self.form else errors[worst],
+            least_max_error=self.deviation.least_budget,
+            max_abs_error=max(gap.largest for gap in self._gaps),
+            cosine=cosine,
+            worst_sample=worst,
+            top1_agreement=agreement,
         )
-    if holds_vectors(expected):
-        cosines = np.concatenate([_cosines(*_vectors(*sample, filler=0)) for sample in samples])
-    else:  # All of its numbers are one vector.
-        pairs = zip(*filter(None, (_comparable(*sample) for sample in samples)), strict=True)
-        cosines = _cosines(*(np.concatenate(side)[None] for side in pairs))
-    return OutputAccuracy(
-        relative_error=_pooled(gaps),
-        max_abs_error=max(gap.largest for gap in gaps),
-        cosine=float(cosines.mean()) if cosines.size else 1.0,
-        worst_sample=worst,
-        top1_agreement=_top1_agreement(samples) if is_scores and holds_vectors(expected) else None,
-    )
+
+    @property
+    def _zipped(self) -> Iterable[tuple[Any, Any, Array | None]]:
+        return itertools.zip_longest(self.actual, self.expected, self.padding)
+
+    @cached_property
+    def _gaps(self) -> "list[_Gap]":
+        return [_Gap.of(*sample) for sample in self._zipped]
+
+    @cached_property
+    def _samples(self) -> list[Sample] | None:
+        """None unless they are tensors of floats that agree in shape and in what is not finite."""
+        samples = []
+        for actual, expected, padding in self._zipped:
+            if not (_is_of_floats(expected) and (aligned := _aligned(actual, expected, padding))):
+                return None
+            got, wanted, counted = (part.reshape(expected.shape) for part in aligned)
+            if not counted.all():
+                got, wanted = np.where(counted, got, 0), np.where(counted, wanted, 0)
+            samples.append(Sample(got, wanted, counted))
+        peak = max(_largest(sample.wanted) for sample in samples)
+        if peak and not 1e-100 < peak < 1e100:  # Its square would leave float64.
+            samples = [Sample(each.got / peak, each.wanted / peak, each.counted) for each in samples]
+        return samples
 
 
-def holds_vectors(expected: Sequence[Any]) -> bool:
-    return all(
-        isinstance(value, np.ndarray) and dtypes.is_floating(value.dtype.name) and _width(value) > 1
-        for value in expected
-    )
+def holds_vectors(expected: Sequence[Any], form: Form | None) -> bool:
+    return all(_is_of_floats(value) and class_count(value, form or Form()) > 1 for value in expected)
 
 
-def holds_class_scores(graph: Graph, output: str, tensor: str) -> bool:
-    layer = graph.producers.get(tensor)
-    while layer and layer.kind in _VIEWS:
-        layer = graph.producers.get(layer.inputs[0])
-    if layer is None or not dtypes.is_floating(graph.dtype(tensor)):
-        return False
-    named_so = re.search("logit|prob|score|class", output, re.IGNORECASE)
-    return (
-        bool(named_so)
-        or layer.kind in ("Softmax", "LogSoftmax")
-        or (layer.kind == FULLY_CONNECTED and graph.rank(tensor) == 2)
-    )
+def _is_of_floats(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and dtypes.is_floating(value.dtype.name)
 
 
 def all_finite(value: Any) -> bool:
@@ -105,24 +134,19 @@ def _pooled(gaps: Sequence[_Gap]) -> float:
     return math.hypot(*(gap.difference for gap in gaps)) / (math.hypot(*(gap.reference for gap in gaps)) or 1)
 
 
-def _width(array: Array) -> int:
-    shape = list(array.shape)
-    while len(shape) > 2 and shape[-1] == 1:  # A convolutional head gives [batch, classes, 1, 1].
-        shape.pop()
-    return shape[-1] if shape else 1
-
-
-def _vectors(actual: Array, expected: Array, padding: Array | None, *, filler: float) -> tuple[Array, Array]:
-    """A row for each vector that is not all padding. Values that do not count become `filler`."""
-    shape = (-1, _width(expected))
-    got, wanted = (dtypes.convert(array, "float64").reshape(shape) for array in (actual, expected))
-    counted = ~np.isnan(wanted) if filler else np.isfinite(wanted)
-    if padding is not None:
-        counted &= ~np.broadcast_to(padding, expected.shape).reshape(shape)
-    if counted.all():
-        return got, wanted
-    rows = counted.any(axis=1)
-    return np.where(counted, got, filler)[rows], np.where(counted, wanted, filler)[rows]
+def _mean_cosine(pairs: Iterable[tuple[Array, Array]]) -> float:
+    """Of the vectors along the last axis."""
+    cosines = np.concatenate(
+        [
+            np.empty(0),
+            *(
+                _cosines(*(side.reshape(-1, side.shape[-1]) for side in pair))
+                for pair in pairs
+                if pair[0].size
+            ),
+        ]
+    )
+    return float(cosines.mean()) if cosines.size else 1.0
 
 
 def _cosines(got: Array, wanted: Array) -> Array:
@@ -134,9 +158,11 @@ def _cosines(got: Array, wanted: Array) -> Array:
     return np.asarray(np.clip(cosines[np.maximum(*peaks)[:, 0] > 0], -1, 1))
 
 
-def _top1_agreement(samples: Sequence[tuple[Array, Array, Array | None]]) -> float | None:
-    pairs = (_vectors(*sample, filler=-math.inf) for sample in samples)
-    matches = np.concatenate([got.argmax(axis=1) == wanted.argmax(axis=1) for got, wanted in pairs])
+def _top1_agreement(samples: Sequence[Sample]) -> float | None:
+    def choices(sample: Sample, scores: Array) -> Array:
+        return np.asarray(np.where(sample.counted, scores, -np.inf)[sample.counted.any(-1)].argmax(-1))
+
+    matches = np.concatenate([choices(each, each.got) == choices(each, each.wanted) for each in samples])
     return float(matches.mean()) if matches.size else None
 
 
@@ -155,6 +181,14 @@ def _norm(values: Array) -> float:
 
 def _comparable(actual: Any, expected: Any, padding: Array | None) -> tuple[Array, Array] | None:
     """The finite values of both that are not padding, or None if they differ in anything but those."""
+    if (aligned := _aligned(actual, expected, padding)) is None:
+        return None
+    got, wanted, counted = aligned
+    return (got, wanted) if counted.all() else (got[counted], wanted[counted])
+
+
+def _aligned(actual: Any, expected: Any, padding: Array | None) -> tuple[Array, Array, Array] | None:
+    """The numbers of both, and which of them count."""
     (actual_form, got), (expected_form, wanted) = _flatten(actual), _flatten(expected)
     if actual_form != expected_form:
         return None
@@ -165,7 +199,7 @@ def _comparable(actual: Any, expected: Any, padding: Array | None) -> tuple[Arra
         return None
     if padding is not None:
         counted &= ~np.broadcast_to(padding, expected.shape).reshape(-1)
-    return (got, wanted) if counted.all() else (got[counted], wanted[counted])
+    return got, wanted, counted
 
 
 def _flatten(value: Any) -> tuple[Hashable, Array]:

@@ -1,32 +1,27 @@
-"""Says which lowered bodies the samples never entered."""
+"""Finds the lowered layers that the samples never ran."""
 
 from engine.accuracy.baseline import Baseline
+from engine.ir.graph import Layer
 from engine.ir.precision import is_lowered
 from engine.runtime.compiler import Build
 
-_MOST_NAMED = 3
 
-
-def unreached_bodies(build: Build, baseline: Baseline) -> list[str]:
+def in_unreached_bodies(build: Build, baseline: Baseline) -> list[tuple[Layer, str]]:
+    """Each with the reason to keep it in float32."""
     lowered = {
         (layer.name, key): body
         for layer in build.placed.all_layers
         for key, body in layer.bodies.items()
         if any(map(is_lowered, body.layers))
     }
-    if not lowered or not baseline.feeds:
+    if not lowered:
         return []
     ran: set[str] = set()
     baseline.run(build.plan, lambda layer, ms, tensors: ran.add(layer))
-    missed = [
-        f'{key} of "{name}"'
+    return [
+        (layer, f'no sample ran the {key} of "{name}", so lowering it could not be measured')
         for (name, key), body in lowered.items()
         if ran.isdisjoint(layer.name for layer in body.layers)
+        for layer in body.layers
+        if is_lowered(layer)
     ]
-    if len(missed) > _MOST_NAMED:
-        missed[_MOST_NAMED:] = [f"{len(missed) - _MOST_NAMED} more bodies"]
-    warning = (
-        f"no sample ran {', '.join(missed)}, so the accuracy of the layers lowered there was not measured. "
-        "Add a sample that does."
-    )
-    return [warning] if missed else []

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from engine.accuracy.baseline import Baseline, Trial
 from engine.accuracy.budget import Budget
 from engine.accuracy.convergence import converging_layers
-from engine.accuracy.coverage import unreached_bodies
 from engine.accuracy.holdout import Examples, Split
 from engine.accuracy.ladder import Ladder
 from engine.accuracy.randomness import repeating_pins, seeded_reference
@@ -58,13 +57,13 @@ class Guard:
     split: Split
 
     def run(self, earlier: Sequence[RaisedLayer], on_trial: Callable[[], None]) -> Outcome:
-        budget, warnings = self.budget, list(self.budget.warnings)
+        budget, warnings = self.budget, list[str]()
         verifier = Verifier(self.ladder, self.compiler, self.baseline, budget, self.split, on_trial)
         result = verifier.measure(self._still_promoted(earlier))
         if budget.is_enforced and self.baseline.feeds:
             while (
                 any(backend_class(layer.backend).is_unproven for layer in result.build.placed.all_layers)
-                and not self._is_acceptable(result.trial)
+                and not self._is_acceptable(result, verifier)
                 and verifier.bar_a_faulty_reference_layer(
                     seeded_reference(self.source, self.compiler.threads).plan
                 )
@@ -72,22 +71,19 @@ class Guard:
                 result = verifier.measure(result.promoted)
             if budget:
                 result = verifier.guard(result)
-            if (
-                not self._is_acceptable(result.trial)
-                and self.baseline.error(result.trial) > _FLOAT32_DISAGREEMENT
-            ):
+            if not self._is_acceptable(result, verifier):
                 result = self._as_written(result, warnings)
         if result.trial.fault:
             result = self._as_written(result, warnings)
-        result = self._with_runtime_rewrites(result)
+        result = self._with_runtime_rewrites(result, verifier)
 
         outputs, unseen = self.split.reported.report(self.baseline, result.trial), verifier.held_out(result)
-        breaches = (
-            budget.breaches(some.in_baseline(self.baseline), some.in_trial(result.trial))
-            for some in verifier.must_hold_on(result)
-        )
-        warnings += next(filter(None, breaches), [])
-        warnings += unreached_bodies(result.measured, self.baseline)
+        if not (budget.is_binding or self._is_acceptable(result, verifier)):
+            breaches = (
+                budget.breaches(some.in_baseline(self.baseline), some.in_trial(result.trial))
+                for some in verifier.must_hold_on(result)
+            )
+            warnings += next(filter(None, breaches), [])
         warnings += [
             f'output "{name}" keeps the original\'s top choice only {found.top1_agreement:.0%} of the time.'
             for name, found in (outputs.items() if budget.min_top1_agreement is None else ())
@@ -106,10 +102,11 @@ class Guard:
         )
         return Outcome(result.build, result.trial, accuracy, warnings)
 
-    def _is_acceptable(self, trial: Trial) -> bool:
-        if self.budget:
-            return self.budget.usage(self.baseline, trial) <= 1
-        return self.baseline.error(trial) <= _FLOAT32_DISAGREEMENT
+    def _is_acceptable(self, result: Verified, verifier: Verifier) -> bool:
+        if self.budget and self.baseline.feeds:
+            # What still overflows once the guard is done is the model's own 16-bit tensor.
+            return verifier.usage(replace(result, trial=replace(result.trial, overflowed=False))) <= 1
+        return self.baseline.overall_error(result.trial) <= _FLOAT32_DISAGREEMENT
 
     def _figures_on(self, examples: Examples, trial: Trial) -> HeldOut:
         outputs = examples.report(self.baseline, trial).values()
@@ -135,15 +132,15 @@ class Guard:
             if (match := next(filter(None, map(by_source.get, layer.sources)), None))
         ]
 
-    def _with_runtime_rewrites(self, result: Verified) -> Verified:
+    def _with_runtime_rewrites(self, result: Verified, verifier: Verifier) -> Verified:
         plan = with_agreeing_rewrites(result.build.plan, self.baseline, self.compiler.threads)
         if plan is result.build.plan:
             return result
         # Each partition has agreed. A network that draws its own random numbers cannot be checked further.
         trial = self.baseline.run(plan) if result.measured is result.build else result.trial
-        if not self._is_acceptable(trial) and self.baseline.error(trial) > self.baseline.error(result.trial):
-            return result
-        return replace(result, build=replace(result.build, plan=plan), trial=trial)
+        rewritten = replace(result, build=replace(result.build, plan=plan), trial=trial)
+        is_worse = self.baseline.least_budget(trial) > self.baseline.least_budget(result.trial)
+        return result if is_worse and not self._is_acceptable(rewritten, verifier) else rewritten
 
     def _as_written(self, result: Verified, warnings: list[str]) -> Verified:
         """The last resort when the network fails, or even float32 gives another answer: the model as it came."""
@@ -151,10 +148,12 @@ class Guard:
             f"fails in {result.trial.fault.rstrip('.')}"
             if result.trial.fault
             else "disagrees with the original model"
+            if self.baseline.overall_error(result.trial) > _FLOAT32_DISAGREEMENT
+            else f"does not meet {self.budget}"
         )
         general = backend_ids(lambda backend: backend.is_general)
         if set(general).isdisjoint(self.placement.backends or general):
-            if result.trial.fault:
+            if result.trial.fault or self.budget.is_binding:
                 raise BuildFailed(
                     f"on the requested backends the network {fault}. Add {general[0]} to the backends."
                 )

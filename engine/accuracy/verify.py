@@ -4,11 +4,13 @@ import contextlib
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from engine.accuracy.baseline import Baseline, Trial
 from engine.accuracy.budget import Budget
 from engine.accuracy.comparison import relative_error
+from engine.accuracy.coverage import in_unreached_bodies
 from engine.accuracy.holdout import Examples, Split
 from engine.accuracy.ladder import Ladder
 from engine.accuracy.promotion import Evaluator, Promotion, choose_promotions
@@ -124,19 +126,22 @@ class Verifier:
         large = near_the_limit(
             current.measured, self._in_float32, watched.in_baseline(self._baseline), overflowed=overflowed
         )
-        if found := [_promoted(layer, reason) for layer, reason in large]:
+        unmeasured = [] if current.trial.fault else in_unreached_bodies(current.measured, self._baseline)
+        if found := [_promoted(layer, reason) for layer, reason in (*large, *unmeasured)]:
             current = self.measure(current.promoted + found)
-        # The quickest trials come first. Slower ones take over if those miss what is wrong.
-        quick = [(examples, False) for examples in (split.deciding, split.reported, split.everything)]
-        for examples, whole in dict.fromkeys([*quick, (split.everything, True)]):
-            if not self._ladder.layers or self._usage(current) <= 1:
-                break
+        # The quickest trials come first. Then those examples decide that are furthest over the budget.
+        for attempt, whole in enumerate((False, False, False, True)):
+            if not self._ladder.layers or self.usage(current) <= 1:
+                return current
+            examples = max(self.must_hold_on(current), key=partial(self._usage_on, current))
             try:
-                current = self._search(current, examples, self._cut(whole=whole))
+                current = self._search(
+                    current, examples if attempt else split.deciding, self._cut(whole=whole)
+                )
             except (BuildFailed, UnsupportedLayer):  # A backend may not take a part of the graph alone.
                 if whole:
                     raise
-        return current
+        return current if self.usage(current) <= 1 else self._with_everything_promoted(current)
 
     def _search(self, current: Verified, examples: Examples, segments: list[Segment]) -> Verified:
         ranked = examples.spread(self._split.ranking_count)
@@ -148,8 +153,9 @@ class Verifier:
         aim, start = _AIM_WITH_HELD_OUT if len(examples) < len(self._split.reported) else 1, current
         if aim == 1 and self._baseline.origin == "synthetic":
             aim = _AIM_WITH_MADE_UP
+        seen_count = len(examples if examples == self._split.deciding else self._split.everything)
         # Promoting a layer can move its neighbours to another backend, and so lower others: look again until done.
-        while (usage := self._usage(current)) > 1:
+        while (usage := self.usage(current)) > 1:
             kept = _dtypes(current.promoted)
             if len(segments) > 1 or any(layer.bodies for layer in self._lowered.layers):
                 kept |= {
@@ -161,12 +167,12 @@ class Verifier:
                 break
             if deciding.usage(dict.fromkeys(self._ladder.layers, FLOAT32)) > 1:
                 widest = self._with_everything_promoted(current)
-                return widest if self._usage(widest) > 1 or len(segments) == 1 else current
+                return widest if self.usage(widest) > 1 or len(segments) == 1 else current
             allowance = aim if current is start and seen > aim else aim * min(shown, 1)
             promotions = choose_promotions(self._ladder, kept, deciding, ranking, allowance, saved)
             if not promotions:
                 break
-            found = [self._record(name, promotion, len(examples)) for name, promotion in promotions.items()]
+            found = [self._record(name, promotion, seen_count) for name, promotion in promotions.items()]
             current = self.measure(current.promoted + found)
         return current
 
@@ -176,19 +182,19 @@ class Verifier:
         unseen = self.held_out(current) if was_searched else None
         return list(dict.fromkeys(filter(None, [self._split.reported, unseen, self._split.everything])))
 
-    def _usage(self, current: Verified) -> float:
+    def usage(self, current: Verified) -> float:
         """Of the budget, by the whole network."""
+        return max(self._usage_on(current, some) for some in self.must_hold_on(current))
+
+    def _usage_on(self, current: Verified, some: Examples) -> float:
         if current.trial.overflowed:
             return math.inf
-        return max(
-            self._budget.usage(some.in_baseline(self._baseline), some.in_trial(current.trial))
-            for some in self.must_hold_on(current)
-        )
+        return self._budget.usage(some.in_baseline(self._baseline), some.in_trial(current.trial))
 
     def _with_everything_promoted(self, current: Verified) -> Verified:
-        kept, reason = _dtypes(current.promoted), f"even float32 is not within {self._budget}"
+        kept, reason = _dtypes(current.promoted), f"nothing narrower was found to meet {self._budget}"
         rest = [
-            _promoted(layer, reason)
+            _promoted(layer, reason, examples=len(self._split.everything))
             for name, layer in self._ladder.layers.items()
             if kept.get(name) != FLOAT32
         ]

@@ -7,6 +7,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from engine.control import ModelLimits
+from engine.editions import EDITION
 from engine.errors import EngineError, InvalidModel
 from engine.importers.onnx_graph import read_model
 from engine.ir.graph import Graph
@@ -23,16 +24,18 @@ _OTHER_FORMATS = {
 }
 
 
-def import_model(model: str | PathLike[str] | bytes | onnx.ModelProto, limits: ModelLimits) -> Graph:
+def import_model(
+    model: str | PathLike[str] | bytes | onnx.ModelProto, limits: ModelLimits, edition: int = EDITION
+) -> Graph:
     folder = None
     if isinstance(model, onnx.ModelProto):
         proto = onnx.ModelProto()
         proto.CopyFrom(model)
     elif isinstance(model, bytes | bytearray | memoryview):
-        proto = _parse(bytes(model))
+        proto = _parse(bytes(model), edition)
     else:
         folder = Path(model).absolute().parent
-        proto = _parse(_read(Path(model)))
+        proto = _parse(_read(Path(model)), edition)
     try:
         return read_model(proto, folder, limits)
     except (EngineError, MemoryError):
@@ -48,13 +51,13 @@ def _read(path: Path) -> bytes:
         raise InvalidModel(f'the model file "{path.name}" cannot be read: {error.strerror}.') from error
 
 
-def _parse(content: bytes) -> onnx.ModelProto:
+def _parse(content: bytes, edition: int) -> onnx.ModelProto:
     if not content:
         raise InvalidModel("the model file is empty.")
     if content[4:8] == b"TFL3":
         from engine.importers.tflite import convert
 
-        return convert(content)
+        return convert(content, edition)
     for magic, description in _OTHER_FORMATS.items():
         if content.startswith(magic):
             raise InvalidModel(f"the file is not an ONNX or TFLite model: it is {description}.")

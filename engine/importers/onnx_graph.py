@@ -50,7 +50,7 @@ def read_model(model: onnx.ModelProto, folder: Path | None, limits: ModelLimits)
         inputs=inputs,
         outputs=outputs,
         results=tuple(info.name for info in outputs),
-        warnings=tuple(entry.value for entry in model.metadata_props if entry.key == "narrowcast.warning"),
+        outdated=tuple(entry.value for entry in model.metadata_props if entry.key == "narrowcast.outdated"),
     )
 
 
@@ -257,5 +257,6 @@ def _port(value: onnx.ValueInfoProto, kind: TensorType) -> TensorInfo:
         dtype=kind.dtype,
         shape=shape,
         quantization=quantization,
+        default="zeros" if notes.get("default") == "zeros" and shape and is_tensor(kind.dtype) else None,
         signature_name=notes.get("signature_name") if is_tensor(kind.dtype) else None,
     )

@@ -137,8 +137,8 @@ class Graph:
     opsets: Mapping[str, int]
     reserved: frozenset[str] = frozenset()
     """Names that opaque subgraphs define, which a new tensor must avoid."""
-    warnings: tuple[str, ...] = ()
-    """Where the graph does less than the file that it was converted from."""
+    outdated: tuple[str, ...] = ()
+    """Where a later edition would read its file otherwise."""
     namespace: "Namespace | None" = None
     """The names of the whole model, while a pass is at work in this body of it."""
 

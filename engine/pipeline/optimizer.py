@@ -20,6 +20,7 @@ from engine.backends import backend_class, check_backends
 from engine.batching import find_obstacle, is_predictable, prove_batching
 from engine.control import ModelLimits, Run
 from engine.description import Description, RaisedLayer
+from engine.editions import EDITION, FIRST_EDITION
 from engine.importers import import_model
 from engine.ir.control_flow import flattened
 from engine.ir.graph import Graph
@@ -46,6 +47,7 @@ def optimize(
     text: str | PathLike[str] | None = None,
     threads: int | None = None,
     raised: Sequence[RaisedLayer] = (),
+    edition: int = EDITION,
     limits: ModelLimits | None = None,
     progress: Callable[[str, float], None] | None = None,
 ) -> Network:
@@ -54,6 +56,7 @@ def optimize(
     `samples` are realistic requests, on which accuracy is measured. `raised` is an earlier build's
     `accuracy.raised`: those layers are raised again. `progress` is told the stage and the fraction done.
     `text` is the model's folder, with its tokenizer.json. The network then takes texts, and so do `samples`.
+    `edition` is for building a stored network again, by the rules that it was first built by.
     """
     options, threads = Options.model_validate(options or {}), threads or default_threads()
     report = progress or (lambda stage, fraction: None)
@@ -61,9 +64,13 @@ def optimize(
     check_backends(placement)
 
     report("import", 0.0)
-    source = import_model(model, limits or ModelLimits())
+    source = import_model(model, limits or ModelLimits(), edition)
     samples, task = () if samples is None else samples, read_task(source, text, options.pooling)
     source, feeds = (task.graph, []) if task else (source, check_samples(source, samples))
+    outdated = [
+        *source.outdated,
+        *["how it reads its folder and long texts"] * bool(task and edition == FIRST_EDITION),
+    ]
 
     report("simplify", 0.15)
     simplified = open_and_simplify(source, options)
@@ -88,7 +95,7 @@ def optimize(
     # Made-up tensors are no guide to real ones, but the built-in texts are.
     is_realistic = bool(feeds or texts)
     baseline = baseline.knowing(graph, has_independent_rows=is_realistic and find_obstacle(graph) is None)
-    budget = Budget.of(options.tolerance, as_asked, baseline)
+    budget = Budget.of(options.tolerance, as_asked, baseline, is_stored=edition < EDITION)
     calibrates = is_realistic and needs_calibration(as_asked)
     split = Split.of(
         baseline, graph, calibrates=calibrates, counts_choices=budget.min_top1_agreement is not None
@@ -116,8 +123,13 @@ def optimize(
         summary=summarize(source, build.final, build.plan.layers),
         accuracy=outcome.accuracy,
         batching=prove_batching(build.placed, steady, baseline),
+        outdated=outdated,
         warnings=[
-            *source.warnings,
+            *(
+                f"this network answers as it did when it was stored, and {rule} has been corrected since. "
+                "Upload it again for a new one."
+                for rule in outdated
+            ),
             *policy.warnings,
             *selectors.warnings,
             *build.warnings,
@@ -129,9 +141,7 @@ def optimize(
     )
     placed = build.placed
     return Network(
-        texts.described(description, split.reported.report(texts.everything, outcome.trial))
-        if texts
-        else description,
+        texts.described(description) if texts else description,
         build.plan,
         lambda: placed,
         predictable=predictable,

@@ -11,7 +11,7 @@ import numpy as np
 
 from engine.accuracy.baseline import Baseline, take_baseline
 from engine.control import Run
-from engine.description import Description, OutputAccuracy, TextInfo
+from engine.description import Description, TextInfo
 from engine.errors import InvalidInput, InvalidModel, InvalidOptions
 from engine.ir.graph import Graph
 from engine.pipeline.text_samples import MOST_TEXTS, sample_tokens
@@ -30,21 +30,12 @@ class Prepared:
     model: TextModel
     source: Graph
     """The model as it came."""
-    everything: Baseline
-    """Of the model's own outputs too."""
+    baseline: Baseline
     warnings: list[str]
 
-    @property
-    def baseline(self) -> Baseline:
-        """Only what a text's caller gets is held to the budget."""
-        answer = self.model.info.output
-        return replace(
-            self.everything,
-            judged={name: its for name, its in self.everything.judged.items() if name == answer},
-        )
-
-    def described(self, description: Description, outputs: dict[str, OutputAccuracy]) -> Description:
-        """With the model's own inputs and outputs, whose errors are reported apart from the answer's."""
+    def described(self, description: Description) -> Description:
+        """With the model's own inputs and outputs."""
+        outputs = description.accuracy.outputs
         own = {name: found for name, found in outputs.items() if name != self.model.info.output}
         self.model.info = self.model.info.model_copy(update={"tensor_accuracy": own})
         changes = {

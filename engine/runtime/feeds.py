@@ -22,6 +22,8 @@ def check_feed(inputs: Sequence[TensorInfo], feed: Mapping[str, Any]) -> dict[st
         raise InvalidInput(f"inputs must be keyed by name; the network takes {_listed(inputs)}.")
     if any(name not in names for name in feed):
         feed = _by_tensor_names(inputs, feed)
+    if absent := [info for info in inputs if info.default and info.name not in feed]:
+        feed = {**feed, **{info.name: _zeros(info) for info in absent}}
     missing = [info for info in inputs if info.name not in feed and not info.dtype.startswith("optional<")]
     if missing:
         wanted = ", ".join(f"{_quoted(info)} ({info.dtype} {show_shape(info.shape)})" for info in missing)
@@ -72,6 +74,12 @@ def convert_tensor(label: str, value: Any, dtype: str) -> Array:
         if lost.any():
             raise InvalidInput(f"{label} holds {given[lost].flat[0]}, which is too large for {dtype}.")
     return converted
+
+
+def _zeros(info: TensorInfo) -> Array:
+    return np.zeros(
+        [size if isinstance(size, int) else 1 for size in info.shape or ()], dtypes.numpy_dtype(info.dtype)
+    )
 
 
 def _by_tensor_names(inputs: Sequence[TensorInfo], feed: Mapping[str, Any]) -> dict[str, Any]:

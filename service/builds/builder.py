@@ -89,6 +89,7 @@ class Builder:
             files=upload.files,
             options=upload.options.changed(),
             raised=record.raised if record else [],
+            edition=record.edition if record else engine.EDITION,
             max_nodes=self.settings.max_nodes,
             max_subgraph_depth=self.settings.max_subgraph_depth,
             into=into,
@@ -115,7 +116,7 @@ class Builder:
     async def _from_upload(self, network_id: str, upload: Upload, progress: Progress) -> Built:
         record = await in_store_thread(self.registry.reload, network_id)
         is_winner = (upload.folder / BUILT_FOLDER).is_dir()  # A comparison has built and timed it.
-        if record and (found := await asyncio.to_thread(self._look_up, network_id)):
+        if record and (found := await asyncio.to_thread(self._look_up, record)):
             return (
                 await asyncio.to_thread(self._with_new_speed, network_id, upload, found)
                 if is_winner
@@ -136,7 +137,7 @@ class Builder:
 
     async def _from_record(self, record: Record, progress: Progress) -> Built:
         network_id = record.network_id
-        if found := await asyncio.to_thread(self._look_up, network_id):
+        if found := await asyncio.to_thread(self._look_up, record):
             return found
         # A network that is being deleted keeps its upload until the requests it accepted are loaded.
         current = await in_store_thread(self.registry.reload, network_id)
@@ -163,10 +164,12 @@ class Builder:
                 await measure_speed(turn, upload, build_seconds=time.monotonic() - started)
         return description
 
-    def _look_up(self, network_id: str) -> Built | None:
-        if (description := self.cache.lookup(network_id)) is None:
+    def _look_up(self, record: Record) -> Built | None:
+        if (description := self.cache.lookup(record.network_id)) is None:
             return None
-        return Built(description, cached=True, note=read_note(self.cache.folder(network_id)))
+        if description.outdated and record.edition >= engine.EDITION:
+            return None  # Of a deleted network whose id has been taken again.
+        return Built(description, cached=True, note=read_note(self.cache.folder(record.network_id)))
 
     def _with_new_speed(self, network_id: str, upload: Upload, found: Built) -> Built:
         note = read_note(upload.folder / BUILT_FOLDER)
@@ -184,6 +187,7 @@ class Builder:
             inputs=description.inputs,
             outputs=description.outputs,
             raised=description.accuracy.raised,
+            edition=engine.EDITION,
         )
         try:
             self.registry.add(record)

@@ -171,8 +171,10 @@ def _smallest(trials: Sequence[Trial]) -> tuple[Trial, list[Trial]]:
 def over_budget(accuracy: Accuracy, budget: Budget) -> str | None:
     if accuracy.relative_error is None:
         return "its error is not finite" if accuracy.outputs else "its error could not be measured"
-    if budget.max_error is not None and accuracy.relative_error > budget.max_error:
-        return f"error over {budget.max_error:g}"
+    needed = max((output.least_max_error or 0 for output in accuracy.outputs.values()), default=0)
+    if budget.max_error is not None and max(needed, accuracy.relative_error) > budget.max_error:
+        whose = "error" if accuracy.relative_error > budget.max_error else "one example's error or top class"
+        return f"{whose} over {budget.max_error:g}"
     cosine, agreement = accuracy.cosine, accuracy.top1_agreement
     if budget.min_cosine is not None and cosine is not None and cosine < budget.min_cosine:
         return f"cosine under {budget.min_cosine:g}"

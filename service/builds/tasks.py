@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from engine import RaisedLayer
+from engine import EDITION, RaisedLayer
 from service.errors import Problem
 from service.storage.records import Manifest
 
@@ -22,6 +22,7 @@ class Build(BaseModel):
     raised: list[RaisedLayer]
     max_nodes: int
     max_subgraph_depth: int
+    edition: int = EDITION
     into: str = BUILT_FOLDER
 
 

@@ -13,7 +13,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
-from engine import RaisedLayer, TensorInfo
+from engine import FIRST_EDITION, RaisedLayer, TensorInfo
 from engine.errors import InvalidModel
 from service.errors import StoreUnavailable, quoted
 
@@ -133,6 +133,8 @@ class Record(Document):
     inputs: list[TensorInfo]
     outputs: list[TensorInfo]
     raised: list[RaisedLayer] = []
+    edition: int = FIRST_EDITION
+    """The rules that it is built by."""
 
 
 class Version(Document):
@@ -162,12 +164,17 @@ def parse_document(kind: type[D], content: bytes, what: str) -> D:
         ) from None
 
 
-def network_id(files: Manifest, changed_options: dict[str, Any]) -> str:
-    """The same on every host and in every release: a test pins it."""
+def network_id(files: Manifest, changed_options: dict[str, Any], edition: int | None = None) -> str:
+    """The same on every host and in every release: a test pins it.
+
+    `edition` gives a second id, for when a network of an earlier edition has the first.
+    """
     fields: dict[str, Any] = {"options": changed_options, "samples": [blob.sha256 for blob in files.samples]}
     if files.text:
         fields["text"] = {blob.name: blob.sha256 for blob in files.text}
         fields["sample_suffixes"] = [text_suffix(blob) for blob in files.samples]
+    if edition:
+        fields["edition"] = edition
     return _digest(fields, files)
 
 

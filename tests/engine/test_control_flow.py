@@ -246,9 +246,14 @@ def test_a_sum_over_trips_keeps_counting_past_fp16s_whole_numbers():
     assert distance(network.run(counted(5000)), onnx_runtime(model, counted(5000))) < 1e-3
 
 
-def test_a_lowered_branch_that_no_sample_ran_is_named():
-    [warning] = optimize(CASES["if"][0], Options(**FP16), [flagged(True)]).warnings
-    assert 'no sample ran else_branch of "choice"' in warning
+def test_a_branch_that_no_sample_ran_is_not_lowered():
+    network = optimize(CASES["if"][0], Options(**FP16), [flagged(True)])
+    weighted = {layer.body: layer for layer in network.layers if layer.op == "FullyConnected" and layer.body}
+    assert (weighted["then_branch"].weight_dtype, weighted["else_branch"].weight_dtype) == (
+        "float16",
+        "float32",
+    )
+    assert 'no sample ran the else_branch of "choice"' in weighted["else_branch"].reason
 
 
 def test_a_profile_covers_every_trip_and_only_the_branch_that_ran():

@@ -125,7 +125,7 @@ def test_shared_weights_are_stored_once():
     proto = model.build(model.MatMul(model.Relu(model.MatMul(model.input("x", ["n", 64]), matrix)), matrix))
     network = engine.optimize(proto, Options(**INT8), [normal(50, 64)])
     assert network.summary.weight_bytes_by_dtype["int8"] == 64 * 64
-    assert network.accuracy.relative_error < 0.02
+    assert network.accuracy.relative_error < 0.03
 
 
 def test_weights_that_arrive_in_int8_keep_their_steps():

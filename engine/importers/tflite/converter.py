@@ -8,13 +8,15 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from engine.editions import EDITION, FIRST_EDITION
 from engine.errors import InvalidModel, TooLarge
 from engine.importers.tflite import inference, reader
 from engine.importers.tflite.contents import Operator, Subgraph, Tensor
 from engine.importers.tflite.graph import Graph, Names
 from engine.importers.tflite.layout import ready_for
 from engine.importers.tflite.operation import Operation
-from engine.importers.tflite.operators import RULES, svdf
+from engine.importers.tflite.operators import RULES
+from engine.importers.tflite.states import States
 from engine.importers.tflite.support import survey
 from engine.importers.tflite.values import FLOAT32, Malformed, Unsupported, Value, constant, refined
 
@@ -22,13 +24,14 @@ MAX_CALL_DEPTH = 16
 MAX_OPERATORS = 1_000_000
 
 
-def convert(data: bytes) -> onnx.ModelProto:
-    """The file's first subgraph, in standard ONNX operators.
+def convert(data: bytes, edition: int = EDITION) -> onnx.ModelProto:
+    """The file's default signature, in standard ONNX operators.
 
     Raises InvalidModel for a damaged file, and one UnsupportedLayer for all that cannot be converted.
     """
-    subgraphs = reader.read(data)
-    main = subgraphs[0]
+    is_current = edition > FIRST_EDITION
+    subgraphs, number = reader.read(data, by_signature=is_current)
+    main = subgraphs[number]
     graph = Graph(Names())
     # The model's inputs and outputs choose first, so that they keep their names when others share them.
     labels = {tensor: graph.names.unique(tensor.name) for tensor in dict.fromkeys(main.inputs + main.outputs)}
@@ -36,7 +39,8 @@ def convert(data: bytes) -> onnx.ModelProto:
         tensor: graph.new_input(tensor.dtype, tensor.shape, labels[tensor])
         for tensor in dict.fromkeys(main.inputs)
     }
-    converter = _Converter(subgraphs)
+    states = States(graph, exposes=is_current)
+    converter = _Converter(subgraphs, main, states)
     with np.errstate(all="ignore"):
         results = converter.walk(main, graph, [inputs[tensor] for tensor in main.inputs], labels)
     converter.refusals.raise_if_any()
@@ -44,12 +48,16 @@ def convert(data: bytes) -> onnx.ModelProto:
     outputs = dict(zip(main.outputs, results, strict=True))
     for tensor, result in outputs.items():
         _add_output(graph, labels[tensor], result)
-    _describe(dict(zip(inputs, graph.draft.inputs, strict=True)), labels, main.input_names)
+    _describe(dict(zip(inputs, graph.draft.inputs, strict=False)), labels, main.input_names)
     _describe(dict(zip(outputs, graph.draft.outputs, strict=True)), labels, main.output_names)
+    for (tensor, state), info in zip(states.inputs.items(), graph.draft.inputs[len(inputs) :], strict=True):
+        _add_output(graph, graph.names.unique(f"{state.name}/next"), states.latest[tensor])
+        if tensor not in states.required:
+            info.metadata_props.add(key="default", value="zeros")
     model = onnx.ModelProto(ir_version=inference.IR_VERSION, producer_name="narrowcast")
     model.opset_import.append(helper.make_opsetid("", inference.OPSET))
-    if any(operator.name == "SVDF" for operator in main.operators):
-        model.metadata_props.add(key="narrowcast.warning", value=svdf.WARNING)
+    if not is_current and (states.were_needed or len(subgraphs) > 1):
+        model.metadata_props.add(key="narrowcast.outdated", value="which signature is served, and its state")
     graph.draft.assemble("main", model.graph)
     return model
 
@@ -82,8 +90,9 @@ def _describe(
 
 
 class _Converter:
-    def __init__(self, subgraphs: Sequence[Subgraph]) -> None:
-        self.refusals = survey(subgraphs)
+    def __init__(self, subgraphs: Sequence[Subgraph], main: Subgraph, states: States) -> None:
+        self.refusals = survey(subgraphs, main)
+        self._states = states
         self._subgraphs = subgraphs
         self._stack: list[Subgraph] = []
         self._converted = 0
@@ -134,7 +143,9 @@ class _Converter:
                 operands = [self._value(tensor, values) if tensor else None for tensor in operator.inputs]
                 with graph.labelled(labels[operator.outputs[0]]):
                     results = self._apply(
-                        Operation(graph, operator, operands, readers, self._subgraphs, self.walk)
+                        Operation(
+                            graph, operator, operands, readers, self._subgraphs, self.walk, self._states
+                        )
                     )
             # Past a refusal the walk goes on with stand-ins, only to find the other refusals.
             for tensor, value in zip(

@@ -8,6 +8,7 @@ import numpy as np
 from engine.importers.tflite import sizes
 from engine.importers.tflite.contents import Operator, Options, Subgraph, Tensor
 from engine.importers.tflite.graph import Graph
+from engine.importers.tflite.states import States
 from engine.importers.tflite.values import Malformed, Unsupported, Value
 
 
@@ -22,6 +23,7 @@ class Operation:
     subgraphs: Sequence[Subgraph]
     call: Callable[[Subgraph, Graph, Sequence[Value]], list[Value]]
     """Converts a subgraph into a graph, on the given inputs."""
+    states: States
 
     @property
     def options(self) -> Options:
@@ -54,6 +56,12 @@ class Operation:
             signed = value.constant.view(np.int8)
             return replace(value, dtype=signed.dtype, constant=signed, quantization=symmetric)
         return value
+
+    def state(self, index: int, batch: sizes.Size, width: int, *, streams: bool) -> Value:
+        return self.states.read(self.graph, self.operator.inputs[index], batch, width, streams=streams)
+
+    def keep_state(self, index: int, value: Value) -> None:
+        self.states.write(self.graph, self.operator.inputs[index], value)
 
     def integers(self, index: int, meaning: str) -> list[int]:
         """An input that has to be constant."""

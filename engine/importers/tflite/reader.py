@@ -26,6 +26,7 @@ Signature = tuple[dict[str, int], dict[str, int]]
 SCHEMA_VERSION = 3
 MAX_RANK = 32
 OMITTED = -1
+DEFAULT_SIGNATURE = "serving_default"
 # The generated accessors verify nothing: a bad offset fails in whatever way Python finds.
 BAD_OFFSET = (struct.error, IndexError, OverflowError, TypeError, ValueError)
 
@@ -42,12 +43,12 @@ def damaged(fault: str) -> InvalidModel:
     return InvalidModel(f"the TFLite file is damaged: {fault}. Export or download it again.")
 
 
-def read(data: bytes) -> list[Subgraph]:
-    """The file's subgraphs. The first is the model."""
+def read(data: bytes, *, by_signature: bool) -> tuple[list[Subgraph], int]:
+    """The file's subgraphs, and which is the model: the default signature's, or else the first."""
     if data[4:8] != b"TFL3":
         raise InvalidModel('this is not a TFLite file: bytes 4 to 8 are not "TFL3".')
     try:
-        return _Reader(data).subgraphs()
+        return _Reader(data).subgraphs(by_signature)
     except BAD_OFFSET as error:
         raise damaged(f"it points outside its {len(data)} bytes, so it may be cut short") from error
 
@@ -57,36 +58,46 @@ class _Reader:
         self._data = data
         self._model = tflite.Model.GetRootAs(data, 0)
 
-    def subgraphs(self) -> list[Subgraph]:
+    def subgraphs(self, by_signature: bool) -> tuple[list[Subgraph], int]:
         model = self._model
         if model.Version() != SCHEMA_VERSION:
             raise damaged(f"its schema version is {model.Version()}, not {SCHEMA_VERSION}")
         codes = [_code(code) for code in self._tables(model.OperatorCodes, model.OperatorCodesLength())]
         contents = [self._buffer(buffer) for buffer in self._tables(model.Buffers, model.BuffersLength())]
+        main, signature = self._signature(by_signature)
         subgraphs = [
-            self._subgraph(subgraph, codes, contents, self._signature() if index == 0 else ({}, {}))
+            self._subgraph(subgraph, codes, contents, signature if index == main else ({}, {}))
             for index, subgraph in enumerate(self._tables(model.Subgraphs, model.SubgraphsLength()))
         ]
-        if not subgraphs or not subgraphs[0].outputs:
+        if not subgraphs or not _pick(subgraphs, main, "subgraph").outputs:
             raise damaged("it has no outputs")
         for subgraph in subgraphs:
             for operator in subgraph.operators:
                 for index in operator.called_subgraphs:
                     _pick(subgraphs, index, "subgraph")
-        return subgraphs
+        return subgraphs, main
 
-    def _signature(self) -> Signature:
-        """The first subgraph's first one. The model runs without it, so a damaged one is left out."""
+    def _signature(self, may_choose: bool) -> tuple[int, Signature]:
+        """With its subgraph's number. The model runs without one, so damaged ones are left out."""
 
         def names(entry_at: Callable[[int], Any], count: int) -> dict[str, int]:
             return {_text(entry.Name()): entry.TensorIndex() for entry in self._tables(entry_at, count)}
 
+        found: dict[str, tuple[int, Signature]] = {}
         with contextlib.suppress(InvalidModel, *BAD_OFFSET):
-            for found in self._tables(self._model.SignatureDefs, self._model.SignatureDefsLength()):
-                if found.SubgraphIndex() == 0:
-                    inputs = names(found.Inputs, found.InputsLength())
-                    return inputs, names(found.Outputs, found.OutputsLength())
-        return {}, {}
+            for each in self._tables(self._model.SignatureDefs, self._model.SignatureDefsLength()):
+                ports = names(each.Inputs, each.InputsLength()), names(each.Outputs, each.OutputsLength())
+                if may_choose or each.SubgraphIndex() == 0:
+                    found.setdefault(_text(each.SignatureKey()), (each.SubgraphIndex(), ports))
+        if may_choose and DEFAULT_SIGNATURE in found:
+            return found[DEFAULT_SIGNATURE]
+        if len({index for index, _ in found.values()}) > 1:
+            listed = ", ".join(f'"{key:.60}"' for key in list(found)[:10])
+            raise InvalidModel(
+                f'the file has the signatures {listed}, and none is "{DEFAULT_SIGNATURE}". '
+                "Export it with only the one to serve."
+            )
+        return next(iter(found.values()), (0, ({}, {})))
 
     def _tables(self, table_at: Callable[[int], Any], count: int) -> list[Any]:
         if 4 * count > len(self._data):

@@ -39,10 +39,10 @@ class Refusals:
             )
 
 
-def survey(subgraphs: Sequence[Subgraph]) -> Refusals:
+def survey(subgraphs: Sequence[Subgraph], main: Subgraph) -> Refusals:
     """What can be told without converting. The rules find the rest."""
-    refusals, with_own_state = Refusals(), _with_own_state(subgraphs[0])
-    for operator in _reachable(subgraphs):
+    refusals, with_own_state = Refusals(), _with_own_state(main)
+    for operator in _reachable(subgraphs, main):
         if operator.is_custom:
             refusals.add(operator, f'custom operator "{operator.name}"')
         elif operator.name not in RULES:
@@ -57,7 +57,7 @@ def survey(subgraphs: Sequence[Subgraph]) -> Refusals:
             if tensor and (fault := _fault(tensor, operator.name))
         ]:
             refusals.add(operator, f"{operator.name} with {faults[0]}")
-    for tensor in subgraphs[0].inputs + subgraphs[0].outputs:
+    for tensor in main.inputs + main.outputs:
         if fault := _fault(tensor, None):
             refusals.add_boundary(tensor, fault)
     return refusals
@@ -81,8 +81,9 @@ def _fault(tensor: Tensor, operator_name: str | None) -> str | None:
     return tensor.unsupported
 
 
-def _reachable(subgraphs: Sequence[Subgraph]) -> Iterator[Operator]:
-    queue, seen = [0], {0}
+def _reachable(subgraphs: Sequence[Subgraph], main: Subgraph) -> Iterator[Operator]:
+    queue = [subgraphs.index(main)]
+    seen = set(queue)
     for index in queue:
         for operator in subgraphs[index].operators:
             yield operator

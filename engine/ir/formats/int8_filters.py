@@ -57,7 +57,7 @@ class Int8Filters(QuantizedFormat):
         if attributes.get("clips"):
             data = data.clip(low, high)
         images = data.reshape(len(data), math.prod(data.shape[1:]))
-        steps, scales = asymmetric_steps(images, low, high)
+        steps, scales = asymmetric_steps(images, float(low), float(high))
         is_weak = images.max(axis=1, initial=0) - images.min(axis=1, initial=0) < least_span
         if not attributes.get("clips"):
             steps[is_weak], scales[is_weak] = asymmetric_steps(images[is_weak])

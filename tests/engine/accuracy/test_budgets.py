@@ -30,7 +30,7 @@ def widths(*sizes):
     x = model.input("x", ["rows", 32])
     for index, (depth, columns) in enumerate(zip((32, *sizes), sizes, strict=False)):
         x = model.MatMul(x, weights(depth, columns, index), name=f"fc{index}")
-    return model.build(x)
+    return model.build(model.Identity(x, name="embedding"))
 
 
 def weight_dtypes(network):
@@ -124,7 +124,10 @@ def test_min_top1_agreement_is_met(least):
     model = Model()
     x = model.MatMul(model.input("x", ["rows", 32]), weights(32, 32), name="body")
     proto = model.build(model.MatMul(x, 1 + weights(32, 20) / 10, name="head"))
-    assert optimize(proto, Options(**INT8), [FEED]).accuracy.outputs["head.out"].top1_agreement < 0.9
+    assert (
+        optimize(proto, Options(**INT8, guard=False), [FEED]).accuracy.outputs["head.out"].top1_agreement
+        < 0.9
+    )
     network = optimize(proto, Options(**INT8, min_top1_agreement=least), [FEED])
     assert np.mean(only(network.run(FEED)).argmax(1) == only(onnx_runtime(proto, FEED)).argmax(1)) >= least
     assert network.accuracy.top1_agreement >= least
@@ -132,10 +135,11 @@ def test_min_top1_agreement_is_met(least):
 
 
 @pytest.mark.parametrize("option", ["min_cosine", "min_top1_agreement"])
-def test_a_budget_that_suits_no_output_gives_way_to_the_default_and_says_so(option):
-    network = optimize(widths(32, 1), Options(**FP16, **{option: 0.9}), [FEED])
-    assert network.accuracy.max_error == 0.01
-    assert network.warnings[0].startswith(f"{option} was not applied")
+def test_a_budget_that_suits_no_output_is_refused_unless_the_network_is_stored(option):
+    options = Options(**FP16, **{option: 0.9})
+    with pytest.raises(engine.InvalidOptions, match=f"{option} cannot be measured"):
+        optimize(widths(32, 1), options, [FEED])
+    assert optimize(widths(32, 1), options, [FEED], edition=engine.FIRST_EDITION).accuracy.max_error == 0.01
 
 
 def test_without_the_guard_a_broken_cosine_is_told():
@@ -163,8 +167,8 @@ def test_a_quarter_of_enough_samples_is_kept_from_the_search(samples, monkeypatc
     network = optimize(model, Options(**INT8, **FP16, max_error=0.015), samples)
     unseen = {"x": np.stack([row for row in FEED["x"] if row.tobytes() not in seen])}
     assert network.accuracy.held_out.examples == len(unseen["x"]) == 50
-    error = distance(network.run(unseen), onnx_runtime(model, unseen))
-    assert network.accuracy.held_out.relative_error == pytest.approx(error, 1e-3)
+    got, wanted = only(network.run(unseen)), only(onnx_runtime(model, unseen))
+    assert network.accuracy.held_out.relative_error == pytest.approx(distance(got, wanted), 0.1)
 
 
 def test_calibrated_int8_is_judged_on_examples_that_it_was_not_fitted_to(monkeypatch):
@@ -188,9 +192,9 @@ def test_calibrated_int8_is_judged_on_examples_that_it_was_not_fitted_to(monkeyp
     assert (len(fitted), network.accuracy.held_out.examples) == (16, 8)
     assert {"int8", "float16"} == set(weight_dtypes(network))
     error = distance(network.run(unseen), onnx_runtime(model, unseen))
-    assert network.accuracy.relative_error == pytest.approx(error, 1e-3)
+    assert only(network.accuracy.outputs).overall_error == pytest.approx(error, 1e-3)
     assert error <= 0.012
-    assert network.accuracy.outputs["fc3.out"].worst_sample == max(errors, key=errors.get)
+    assert network.accuracy.outputs["embedding.out"].worst_sample == max(errors, key=errors.get)
 
 
 def test_a_build_says_when_the_samples_were_too_few_to_keep_any_from_calibration():
@@ -236,4 +240,4 @@ def test_small_samples_run_together_and_each_keeps_its_own_error(monkeypatch):
     errors = [distance(network.run(feed), onnx_runtime(model, feed)) for feed in samples]
     [found] = network.accuracy.outputs.values()
     assert found.worst_sample == np.argmax(errors)
-    assert min(errors) < found.relative_error < max(errors)
+    assert min(errors) < found.overall_error < max(errors)

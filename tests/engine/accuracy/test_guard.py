@@ -78,13 +78,16 @@ def test_a_rebuild_starts_from_the_layers_raised_before():
 def test_without_the_guard_the_error_is_still_told():
     network = optimize(cancelling(), literal(**BF16))
     assert network.accuracy.relative_error > 0.05
-    assert any("over max_error" in warning for warning in network.warnings)
+    assert any("need a max_error" in warning for warning in network.warnings)
 
 
-def test_a_budget_that_float32_cannot_meet_lowers_nothing_and_says_so():
+def test_a_budget_that_our_float32_cannot_meet_serves_the_model_as_it_came():
     network = optimize(encoder(), Options(**FP16, max_error=0))
     assert network.summary.weight_bytes_by_dtype.keys() == {"float32"}
-    assert any("over max_error of 0" in warning for warning in network.warnings)
+    assert network.accuracy.relative_error == 0
+    assert "served as it was written" in network.warnings[-2]
+    with pytest.raises(engine.BuildFailed, match="does not meet max_error of 0"):
+        optimize(encoder(), Options(**FP16, max_error=0, backends=["CpuAcc"]))
 
 
 def test_the_report_matches_an_independent_measurement():
@@ -97,12 +100,9 @@ def test_the_report_matches_an_independent_measurement():
 
     report = only(network.accuracy.outputs)
     assert network.accuracy.samples == "uploaded"
-    assert (
-        network.accuracy.relative_error
-        == report.relative_error
-        == pytest.approx(distance(all_got, all_wanted), 1e-3)
-    )
+    assert report.overall_error == pytest.approx(distance(all_got, all_wanted), 1e-3)
     assert report.max_abs_error == pytest.approx(np.abs(all_got - all_wanted).max(), 1e-3)
+    all_got, all_wanted = (scores - scores.mean(1, keepdims=True) for scores in (all_got, all_wanted))
     assert report.cosine == pytest.approx(
         np.mean(
             (all_got * all_wanted).sum(1)
@@ -117,12 +117,13 @@ def test_the_report_matches_an_independent_measurement():
     assert network.warnings == []
 
 
-def test_a_small_error_that_changes_the_top_choice_brings_a_warning():
+def test_an_offset_that_the_scores_share_does_not_hide_their_error():
     model = Model()
     proto = model.build(model.MatMul(model.input("x", [64, 8]), 1 + weights(8, 20) * 1e-3))
-    network = optimize(proto, Options(**BF16))
-    assert network.accuracy.relative_error < 0.01
-    assert any("top choice" in warning for warning in network.warnings)
+    unguarded = optimize(proto, literal(**BF16))
+    assert only(unguarded.accuracy.outputs).overall_error < 0.01 < 0.5 < unguarded.accuracy.relative_error
+    assert any("top choice" in warning for warning in unguarded.warnings)
+    assert optimize(proto, Options(**BF16)).accuracy.top1_agreement == 1
     assert only(optimize(encoder(), Options(**BF16)).accuracy.outputs).top1_agreement is None
 
 
@@ -137,9 +138,12 @@ def test_synthetic_samples_respect_tables_and_bring_a_warning():
     assert "synthetic" in network.warnings[0]
 
 
-def test_a_model_that_no_guess_suits_says_that_it_was_not_measured():
+def test_a_model_that_no_guess_suits_is_lowered_only_without_the_guard():
     model = Model()
-    network = optimize(model.build(model.Reshape(model.input("x", ["n"]), [7, 11])), Options(**FP16))
+    proto = model.build(model.Reshape(model.input("x", ["n"]), [7, 11]))
+    with pytest.raises(engine.InvalidInput, match="no request could be made up"):
+        optimize(proto, Options(**FP16))
+    network = optimize(proto, literal(**FP16))
     assert (network.accuracy.samples, network.accuracy.relative_error) == ("none", None)
     assert "Upload samples" in network.warnings[0]
     assert only(network.run({"x": np.ones(77)})).shape == (7, 11)
@@ -147,7 +151,9 @@ def test_a_model_that_no_guess_suits_says_that_it_was_not_measured():
 
 @pytest.mark.parametrize("sample", [np.full((1, 32), np.nan), np.zeros((0, 32))])
 def test_samples_that_leave_nothing_to_compare_measure_nothing(sample):
-    network = optimize(mlp(depth=1), Options(**FP16), [sample])
+    with pytest.raises(engine.InvalidInput, match="nothing to compare"):
+        optimize(mlp(depth=1), Options(**FP16), [sample])
+    network = optimize(mlp(depth=1), Options(), [sample])
     assert network.accuracy.relative_error is None
     assert "not measured" in network.warnings[0]
 

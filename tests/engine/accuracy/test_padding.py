@@ -26,7 +26,7 @@ def errors(proto, feed, real):
     network = optimize(proto, literal(**BF16), [feed])
     got, wanted = network.run(feed), onnx_runtime(proto, feed)
     return (
-        [network.accuracy.outputs[name].relative_error for name in wanted],
+        [network.accuracy.outputs[name].overall_error for name in wanted],
         [distance(got[name][where], wanted[name][where]) for name, where in zip(wanted, real, strict=True)],
     )
 
@@ -51,9 +51,10 @@ def test_every_measure_is_of_the_real_tokens():
         np.float64(answer["logits.out"][real]) for answer in (network.run(feed), onnx_runtime(proto, feed))
     )
     report = network.accuracy.outputs["logits.out"]
-    assert report.relative_error == pytest.approx(distance(got, wanted), 1e-3)
+    assert report.overall_error == pytest.approx(distance(got, wanted), 1e-3)
     assert report.max_abs_error == pytest.approx(np.abs(got - wanted).max(), 1e-3)
     assert report.top1_agreement == np.mean(got.argmax(1) == wanted.argmax(1)) < 1
+    got, wanted = (scores - scores.mean(1, keepdims=True) for scores in (got, wanted))
     cosines = (got * wanted).sum(1) / np.linalg.norm(got, axis=1) / np.linalg.norm(wanted, axis=1)
     assert 1 - report.cosine == pytest.approx(1 - cosines.mean(), 1e-3)
 
@@ -125,5 +126,5 @@ def test_what_the_first_samples_show_of_padding_serves_for_the_others(monkeypatc
         np.concatenate([only(run(feed))[feed["attention_mask"] == 1] for feed in feeds])
         for run in (network.run, lambda feed: onnx_runtime(proto, feed))
     )
-    assert network.accuracy.relative_error == pytest.approx(distance(got, wanted), 1e-3)
+    assert only(network.accuracy.outputs).overall_error == pytest.approx(distance(got, wanted), 1e-3)
     assert len(asked) == 3

@@ -134,7 +134,8 @@ def test_a_rule_alone_averts_the_hazard(hazard, monkeypatch):
     proto = model.build(model.MatMul(hidden, weights(16, 4), name="last"))
     expected, backends = onnx_runtime(proto, model.feed), ["CpuRef"]
 
-    network = optimize(proto, Options(**FP16, backends=backends))
+    # Only a stored network is built with nothing to measure on.
+    network = optimize(proto, Options(**FP16, backends=backends), edition=engine.FIRST_EDITION)
     result = network.execute(model.feed)
     assert (network.accuracy.samples, result.overflowed) == ("none", False)
     assert distance(result.outputs, expected) < 0.01

@@ -1,4 +1,4 @@
-"""The sequence LSTM. Every run starts from a zero state."""
+"""The sequence LSTM."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,15 +10,15 @@ from numpy.typing import NDArray
 from tflite import ActivationFunctionType
 
 from engine.importers.tflite.graph import Graph
-from engine.importers.tflite.layout import squeeze
+from engine.importers.tflite.layout import squeeze, unsqueeze
 from engine.importers.tflite.operation import Operation, Rule
 from engine.importers.tflite.operators.activations import IN_CELLS, fused_activation
-from engine.importers.tflite.sizes import join, size_of
+from engine.importers.tflite.sizes import size_of
 from engine.importers.tflite.values import FLOAT32, Malformed, Unsupported, Value, constant, ints, show
 
 Weights = dict[str, NDArray[Any]]
 
-PROJECTION, PROJECTION_BIAS = 16, 17
+PROJECTION, PROJECTION_BIAS, OUTPUT_STATE, CELL_STATE = range(16, 20)
 NORM_EPSILON = 1e-8
 
 
@@ -101,7 +101,11 @@ def sequence_lstm(op: Operation) -> Value:
     cell = Cell.read(op)
     time_first = (0, 1, 2) if op.options.flag("time_major") else (1, 0, 2)
     x = x.transposed(time_first)
-    y = _as_lstm(op.graph, x, cell) if _fits_lstm(op, x, cell) else _as_scan(op, x, cell)
+    batch, widths = size_of(op.graph, x, 1), {OUTPUT_STATE: cell.outputs, CELL_STATE: cell.units}
+    before = [op.state(index, batch, width, streams=x.shape[0] == 1) for index, width in widths.items()]
+    *after, y = (_as_lstm if _fits_lstm(op, x, cell) else _as_scan)(op, x, cell, before)
+    for index, state in zip(widths, after, strict=True):
+        op.keep_state(index, state)
     return y.transposed(time_first)
 
 
@@ -118,31 +122,31 @@ def _fits_lstm(op: Operation, x: Value, cell: Cell) -> bool:
     )
 
 
-def _as_lstm(graph: Graph, x: Value, cell: Cell) -> Value:
+def _as_lstm(op: Operation, x: Value, cell: Cell, states: Sequence[Value]) -> list[Value]:
+    """The last states, then the sequence."""
+    graph = op.graph
     w, r, bias = (_stacked(weights, "iofc") for weights in (cell.from_input, cell.from_output, cell.biases))
     biases = np.concatenate([bias, np.zeros_like(bias)])
-    y = graph.emit("LSTM", x, *(constant(data[None]) for data in (w, r, biases)), hidden_size=cell.units)
-    return squeeze(graph, y, [1])
+    weights = [constant(data[None]) for data in (w, r, biases)]
+    inputs = [x, *weights, None, *(unsqueeze(graph, state, [0]) for state in states)]
+    y, *last = graph.emit_many("LSTM", inputs, [None] * 3, hidden_size=cell.units)
+    return [*(squeeze(graph, state, [0]) for state in last), squeeze(graph, y, [1])]
 
 
-def _as_scan(op: Operation, x: Value, cell: Cell) -> Value:
+def _as_scan(op: Operation, x: Value, cell: Cell, states: Sequence[Value]) -> list[Value]:
     """The input's share of every step is one matrix product, outside the loop."""
     graph, batch = op.graph, x.shape[1]
     driven = graph.emit("MatMul", x, constant(_stacked(cell.from_input, cell.gates).T))
     if not cell.norms:
         driven = graph.emit("Add", driven, constant(_stacked(cell.biases, cell.gates)))
-    zeros = [
-        graph.emit(
-            "Expand", constant(0, FLOAT32), join(graph, [size_of(graph, x, 1), width]), shape=(batch, width)
-        )
-        for width in (cell.outputs, cell.units)
-    ]
     body = graph.nested("step")
-    inputs = [body.new_input(FLOAT32, shape) for shape in (zeros[0].shape, zeros[1].shape, driven.shape[1:])]
+    inputs = [
+        body.new_input(FLOAT32, shape) for shape in (states[0].shape, states[1].shape, driven.shape[1:])
+    ]
     output, state = _step(op, body, cell, *inputs)
     sequence = Value.named("", FLOAT32, (x.shape[0], batch, cell.outputs))
     step = body.body([output, state, output])
-    return graph.emit_control("Scan", [*zeros, driven], [*zeros, sequence], body=step, num_scan_inputs=1)[2]
+    return graph.emit_control("Scan", [*states, driven], [*states, sequence], body=step, num_scan_inputs=1)
 
 
 def _step(

@@ -8,29 +8,35 @@ from engine.importers.tflite.layout import reshape
 from engine.importers.tflite.operation import Operation, Rule
 from engine.importers.tflite.operators.activations import IN_CELLS, fused_activation
 from engine.importers.tflite.operators.matrix import bias_of, multiply
+from engine.importers.tflite.sizes import size_of
 from engine.importers.tflite.values import Malformed, Unsupported, Value, constant, ints, show
 
 INPUT, FEATURE_WEIGHTS, TIME_WEIGHTS, BIAS, STATE = range(5)
-WARNING = (
-    "each request starts SVDF from a zero state, as LiteRT's first call does, so earlier frames do not count. "
-    "To stream, export the model with its state as an input and an output."
-)
 
 
 def svdf(op: Operation) -> Value:
-    """Every run starts from a zero state, so of each filter's time weights only the newest counts."""
+    """Its state holds each filter's latest values, the newest last."""
     graph, x, state = op.graph, op.input(INPUT), op.input(STATE)
     if not (tensor := op.operator.inputs[STATE]) or not tensor.is_variable:
         raise Malformed("its state is not a variable tensor")
     [rank] = op.positive("rank")
     feature_weights = op.weights(FEATURE_WEIGHTS, x)
-    newest = _newest_time_weights(op, x, feature_weights, rank)
-    units = len(newest) // rank
+    time_weights = _time_weights(op, x, feature_weights, rank)
+    (filters, memory), batch = time_weights.shape, x.shape[0]
+    units = filters // rank
 
     features = multiply(op, x, feature_weights.transposed((1, 0)))
     if state.quantization:
         features = graph.quantize(features, state.dtype, state.quantization)
-    terms = reshape(graph, graph.emit("Mul", features, constant(newest)), (x.shape[0], units, rank))
+    past = op.state(STATE, size_of(graph, x, 0), filters * memory, streams=True)
+    kept = graph.emit(
+        "Slice", reshape(graph, past, (batch, filters, memory)), ints([1]), ints([memory]), ints([2])
+    )
+    latest = graph.emit(
+        "Concat", kept, reshape(graph, graph.dequantize(features), (batch, filters, 1)), axis=2
+    )
+    op.keep_state(STATE, reshape(graph, latest, (batch, filters * memory)))
+    terms = reshape(graph, graph.emit("Mul", latest, constant(time_weights)), (batch, units, rank * memory))
     y = graph.emit("ReduceSum", terms, ints([2]), keepdims=0)
     for bias in bias_of(op, BIAS, x, units):
         y = graph.emit("Add", y, bias)
@@ -38,7 +44,7 @@ def svdf(op: Operation) -> Value:
     return y if x.quantization else fused_activation(op, IN_CELLS)(graph, y)
 
 
-def _newest_time_weights(op: Operation, x: Value, feature_weights: Value, rank: int) -> NDArray[Any]:
+def _time_weights(op: Operation, x: Value, feature_weights: Value, rank: int) -> NDArray[Any]:
     time_weights = op.weights(TIME_WEIGHTS, x).as_float()
     if time_weights.constant is None:
         raise Unsupported("with time weights computed at run time")
@@ -50,7 +56,7 @@ def _newest_time_weights(op: Operation, x: Value, feature_weights: Value, rank: 
         )
     if len(time_weights.constant) % rank:
         raise Malformed(f"its rank of {rank} does not divide its {len(time_weights.constant)} filters")
-    return time_weights.constant[:, -1]
+    return time_weights.constant
 
 
 RULES: dict[str, Rule] = {"SVDF": svdf}

@@ -39,28 +39,50 @@ def node_counts(model):
     return Counter(node.op_type for node in convert(bytes(model)).graph.node)
 
 
-def assert_matches(model, *, tolerance=1e-5, steps=0, feeds=None, kernels=REFERENCE, warning=None):
-    """Floats agree within `tolerance`, absolute or relative; integers within `steps`.
-
-    The build gives no warning, but for one that holds the words of `warning`.
-    """
+def assert_matches(model, *, tolerance=1e-5, steps=0, feeds=None, kernels=REFERENCE):
+    """Floats agree within `tolerance`, absolute or relative; integers within `steps`. The build gives no warning."""
     data = bytes(model)
     converted = convert(data)
     onnx.checker.check_model(converted, full_check=True)
     feeds = feeds or [model.feed]
-    network = optimize(data, samples=feeds[:1], threads=1)
+    states = {
+        info.name: np.zeros((1, info.type.tensor_type.shape.dim[1].dim_value), np.float32)
+        for info in converted.graph.input[len(feeds[0]) :]
+    }
+    network = optimize(data, samples=[feeds[0] | states], threads=1)
     # A right answer from a fallback would hide a fault. An empty output is no fallback.
     said = [text for text in network.warnings if "has no finite value" not in text]
-    assert len(said) == bool(warning) and all(warning in text for text in said), said
+    assert not said
     for feed in feeds:
-        expected, actual = LiteRT(data, kernels).run(feed), network.run(feed)
-        assert list(actual) == list(expected)
-        for info, (name, wanted) in zip(converted.graph.output, expected.items(), strict=True):
+        expected, actual = LiteRT(data, kernels).run(feed), network.run(feed | states)
+        assert list(actual) == [*expected, *(f"{name}/next" for name in states)]
+        for info, (name, wanted) in zip(converted.graph.output, expected.items(), strict=False):
             assert (actual[name].dtype, actual[name].shape) == (wanted.dtype, wanted.shape)
             for declared, size in zip(info.type.tensor_type.shape.dim, wanted.shape, strict=True):
                 assert not declared.HasField("dim_value") or declared.dim_value == size
             atol, rtol = (tolerance, tolerance) if wanted.dtype.kind == "f" else (steps, 0)
             np.testing.assert_allclose(actual[name].astype(float), wanted.astype(float), rtol, atol)
+
+
+def assert_streams(model, calls=7):
+    """Each call gets the state that the one before gave, and LiteRT keeps its own."""
+    data = bytes(model)
+    interpreter, network = (
+        Interpreter(model_content=data, experimental_op_resolver_type=REFERENCE),
+        optimize(data),
+    )
+    interpreter.allocate_tensors()
+    [port], [result] = interpreter.get_input_details(), interpreter.get_output_details()
+    states = {info.name: np.zeros((1, info.shape[1]), np.float32) for info in network.inputs[1:]}
+    for call in range(calls):
+        x = np.float32(np.random.default_rng(call).standard_normal(port["shape"]))
+        interpreter.set_tensor(port["index"], x)
+        interpreter.invoke()
+        outputs = network.run({port["name"]: x, **states})
+        np.testing.assert_allclose(
+            outputs[result["name"]], interpreter.get_tensor(result["index"]), 1e-4, 1e-4
+        )
+        states = {name: outputs[f"{name}/next"] for name in states}
 
 
 class Fed:

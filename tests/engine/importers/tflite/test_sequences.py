@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
+from engine import FIRST_EDITION, InvalidInput, optimize
 from tests.engine.importers.tflite.files import Fused, Model, floats, i32, integers
-from tests.engine.importers.tflite.oracle import DEFAULT, assert_matches, node_counts
+from tests.engine.importers.tflite.oracle import DEFAULT, LiteRT, assert_matches, assert_streams, node_counts
 
 BATCH, FEATURES, UNITS = 3, 5, 7
 
@@ -52,6 +53,23 @@ def lstm(*, steps=9, coupled=False, peepholes=False, projection=False, norms=Fal
 )
 def test_sequence_lstm(variant):
     assert_matches(lstm(**variant), tolerance=1e-4)
+
+
+@pytest.mark.parametrize("variant", [{"steps": 1}, {"steps": 3}, {"steps": 1, "projection": True}], ids=str)
+def test_an_lstm_streams_through_its_state(variant):
+    assert_streams(lstm(**variant))
+
+
+def test_only_an_lstm_over_a_whole_sequence_may_be_sent_without_its_state():
+    whole, streaming = lstm(), lstm(steps=1)
+    [expected] = LiteRT(bytes(whole)).run(whole.feed).values()
+    np.testing.assert_allclose(
+        next(iter(optimize(bytes(whole)).run(whole.feed).values())), expected, atol=1e-4
+    )
+    with pytest.raises(InvalidInput, match="missing inputs"):
+        optimize(bytes(streaming)).run(streaming.feed)
+    stored = optimize(bytes(streaming), edition=FIRST_EDITION)
+    assert len(stored.run(streaming.feed)) == len(stored.description.outdated) == 1
 
 
 def test_lstm_is_one_node_when_its_cell_clip_cannot_be_reached():

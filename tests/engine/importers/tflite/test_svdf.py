@@ -1,4 +1,4 @@
-"""SVDF against LiteRT's first call."""
+"""SVDF against LiteRT."""
 
 import numpy as np
 import pytest
@@ -6,10 +6,9 @@ import pytest
 from engine.errors import InvalidModel, UnsupportedLayer
 from engine.importers.tflite import convert
 from tests.engine.importers.tflite.files import Fused, Model, floats, integers
-from tests.engine.importers.tflite.oracle import assert_matches
+from tests.engine.importers.tflite.oracle import assert_matches, assert_streams
 
 BATCH, INPUTS, FILTERS, MEMORY = 3, 16, 12, 5
-STATELESS = "zero state"
 
 
 def svdf(graph, x, *, weights=None, bias=True, state=None, rank=2, **options):
@@ -29,7 +28,7 @@ def test_in_float32(rank, bias, activation):
     model = Model()
     x = model.input(floats(BATCH, INPUTS), dynamic=[0] * (rank == 2))
     y = svdf(model, x, rank=rank, bias=bias, fusedActivationFunction=activation)
-    assert_matches(model.returns(y), warning=STATELESS)
+    assert_matches(model.returns(y))
 
 
 @pytest.mark.parametrize("asymmetric", [False, True])
@@ -38,7 +37,7 @@ def test_with_dynamic_range_weights(asymmetric):
     weights = [model.constant(int8(FILTERS, size), scale=0.01) for size in (INPUTS, MEMORY)]
     x = model.input(floats(BATCH, INPUTS))
     y = svdf(model, x, weights=weights, asymmetricQuantizeInputs=asymmetric)
-    assert_matches(model.returns(y), warning=STATELESS)
+    assert_matches(model.returns(y))
 
 
 @pytest.mark.parametrize("state_scale", [2**-10, 2**-15], ids=["in range", "saturated"])
@@ -58,7 +57,12 @@ def test_in_integers(zero_point, state_scale):
         out=model.tensor(np.int8, scale=0.04, zero_point=zero_point),
         fusedActivationFunction=Fused.RELU,
     )
-    assert_matches(model.returns(y), steps=1, warning=STATELESS)
+    assert_matches(model.returns(y), steps=1)
+
+
+def test_earlier_frames_count_through_the_state():
+    model = Model()
+    assert_streams(model.returns(svdf(model, model.input(floats(BATCH, INPUTS)))))
 
 
 def test_a_state_that_would_not_be_zero_is_refused():
