@@ -33,16 +33,26 @@ RUN pip install --no-cache-dir --no-deps --requirement requirements-gpu.txt \
     && pip uninstall --yes pip
 
 
+# For repositories that have only PyTorch's weights.
+FROM build AS export-packages
+COPY requirements-dev.txt requirements-gpu.txt requirements-models.txt ./
+RUN pip install --no-cache-dir --constraint requirements.txt --constraint requirements-dev.txt \
+        --constraint requirements-gpu.txt --constraint requirements-models.txt timm torch transformers \
+    && pip check \
+    && pip uninstall --yes pip
+
+
 FROM python:${PYTHON_VERSION}-slim-bookworm AS runtime
 # As process 1, tini reaps the builds whose worker has died. Kubernetes has no `--init`.
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends 'tini=0.19.*' \
     && rm -rf /var/lib/apt/lists/*
-RUN install -d -o 10001 -g 10001 /data
+RUN install -d -o 10001 -g 10001 -m 700 /data && install -d -o 10001 -g 10001 -m 750 /keys
 
 # TMPDIR makes /data the only place that is written, so the root can be read-only.
 ENV PATH=/opt/narrowcast/bin:$PATH \
     TMPDIR=/data \
+    HF_HOME=/data/huggingface \
     NARROWCAST_HOST=0.0.0.0 \
     NARROWCAST_PORT=8000 \
     NARROWCAST_DATA_DIR=/data
@@ -66,6 +76,10 @@ ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
     CUDA_CACHE_PATH=/data/cuda-cache \
     TORCH_DISABLE_NATIVE_JIT=1
+
+
+FROM runtime AS export
+COPY --from=export-packages /opt/narrowcast /opt/narrowcast
 
 
 # The last stage is the default target.

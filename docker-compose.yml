@@ -1,6 +1,7 @@
 # docker compose up                          the service, on 127.0.0.1:8000
 # docker compose --profile monitoring up     and Prometheus on 9090, Grafana on 3000
 # docker compose --profile cluster up        and two replicas over SeaweedFS, behind nginx on 8080
+# docker compose exec narrowcast cat /keys/api-key     the key that the first start made
 name: narrowcast
 
 x-confined: &confined
@@ -14,16 +15,20 @@ x-narrowcast: &narrowcast
   cap_drop: [ALL]
   stop_grace_period: 35s
 
-# Without keys, this relies on every port being published on 127.0.0.1 only.
+# Before Docker 28, hosts on the same network can reach a port that is published on 127.0.0.1, so there are always keys.
 x-access: &access
   NARROWCAST_API_KEYS: ${NARROWCAST_API_KEYS:-}
   NARROWCAST_INFER_KEYS: ${NARROWCAST_INFER_KEYS:-}
-  NARROWCAST_ALLOW_ANONYMOUS: "true"
-  NARROWCAST_ALLOWED_HOSTS: narrowcast,replica-1,replica-2,proxy
+  NARROWCAST_KEYS_DIR: /keys
+  # Set NARROWCAST_MODEL to your own, or to nothing to start empty.
+  NARROWCAST_MODEL: ${NARROWCAST_MODEL-minilm=hf://Xenova/all-MiniLM-L6-v2}
+  NARROWCAST_PRECISION: ${NARROWCAST_PRECISION:-}
+  HF_TOKEN: ${HF_TOKEN:-}
 
 x-replica: &replica
   <<: *narrowcast
   profiles: [cluster]
+  networks: [default, store]
   depends_on:
     create-bucket: {condition: service_completed_successfully}
   environment:
@@ -38,15 +43,15 @@ services:
     <<: *narrowcast
     environment: *access
     ports: ["127.0.0.1:8000:8000"]
-    volumes: ["data:/data"]
+    volumes: ["data:/data", "keys:/keys"]
 
   replica-1:
     <<: *replica
-    volumes: ["replica-1-cache:/data"]
+    volumes: ["replica-1-cache:/data", "keys:/keys"]
 
   replica-2:
     <<: *replica
-    volumes: ["replica-2-cache:/data"]
+    volumes: ["replica-2-cache:/data", "keys:/keys"]
 
   proxy:
     <<: *confined
@@ -61,6 +66,7 @@ services:
   seaweedfs:
     <<: *confined
     profiles: [cluster]
+    networks: [store]
     image: &seaweedfs chrislusf/seaweedfs:4.18
     command:
       - server
@@ -83,6 +89,7 @@ services:
 
   create-bucket:
     profiles: [cluster]
+    networks: [store]
     image: *seaweedfs
     depends_on:
       seaweedfs: {condition: service_healthy}
@@ -97,10 +104,14 @@ services:
     <<: *confined
     profiles: [monitoring]
     image: prom/prometheus:v3.5.0
+    depends_on:
+      narrowcast: {condition: service_started}
+    group_add: ["10001"]  # The servers' group, which may read the inference key and not the full one.
     ports: ["127.0.0.1:9090:9090"]
     volumes:
       - ./deploy/prometheus:/etc/prometheus:ro
       - prometheus:/prometheus
+      - keys:/keys:ro
 
   grafana:
     <<: *confined
@@ -124,8 +135,13 @@ services:
       - ./deploy/grafana/provisioning:/etc/grafana/provisioning:ro
       - ./deploy/grafana/dashboards:/etc/grafana/dashboards:ro
 
+networks:
+  # SeaweedFS has fixed keys, and ports that ask for none, so nothing outside may reach it.
+  store: {internal: true}
+
 volumes:
   data:
+  keys:
   replica-1-cache:
   replica-2-cache:
   bucket:

@@ -144,16 +144,20 @@ class Batching(_Frozen):
     reason: str | None
 
 
-class TextInfo(_Frozen):
-    """What a network that was built with its model's folder does with a text."""
+class TaskInfo(_Frozen):
+    """What a network that was built with its model's folder does with a text or an image."""
 
-    tasks: list[Literal["embed", "rerank", "classify"]]
+    tasks: list[str]
+    """The first is the one that the model was made for."""
+    modality: Literal["text", "image"] = "text"
     output: str
-    """The name of a text's answer in `accuracy.outputs`."""
+    """The name of an input's answer in `accuracy.outputs`."""
     size: int
-    """How many numbers an answer has."""
-    max_tokens: int
+    """How many numbers an answer has, or has for each token."""
+    max_tokens: int | None = None
     """Special tokens count too."""
+    image_size: tuple[int, int] | None = None
+    """The height and the width to which an image is brought."""
     truncate: bool = False
     """Whether a longer text is cut, for a request that does not say."""
     pooling: str | None = None
@@ -162,6 +166,12 @@ class TextInfo(_Frozen):
     function: Literal["softmax", "sigmoid", "none"] | None = None
     """What makes a classifier's scores of its logits."""
     labels: list[str] = []
+    entailment: int | None = None
+    """Which of the labels says that one text follows from another. Such a model can take a request's own labels."""
+    logits: str | None = None
+    """The model's own output that holds them."""
+    token_vectors: str | None = None
+    """Likewise."""
     prompts: dict[str, str] = {}
     default_prompt_name: str | None = None
     tensor_accuracy: dict[str, OutputAccuracy] = {}
@@ -177,9 +187,13 @@ class Description(_Frozen):
     accuracy: Accuracy
     batching: Batching
     warnings: list[str]
-    text: TextInfo | None = None
+    task: TaskInfo | None = None
     outdated: list[str] = []
     """For a network of an earlier edition, where today's rules would build it otherwise."""
+
+    @property
+    def text(self) -> TaskInfo | None:
+        return self.task if self.task and self.task.modality == "text" else None
 
 
 class BackendInfo(_Frozen):

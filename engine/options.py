@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -11,16 +11,17 @@ from pydantic import (
     ModelWrapValidatorHandler,
     StrictBool,
     ValidationError,
+    create_model,
     field_validator,
     model_validator,
 )
 
 from engine.backends import backend_ids
 from engine.errors import ConflictingPrecision, InvalidOptions, did_you_mean, what_it_should_be
-from engine.ir.formats import HYBRID_INT8, INT8_MATRIX
+from engine.ir.formats import QUANTIZED_FORMATS
 from engine.ir.precision import Lowering, Scope
+from engine.precisions import PRECISIONS, Precision
 
-DEFAULT_SCOPE: dict[str, Scope] = {"float16": "network", "bfloat16": "matmul"}
 TEXT_OPTIONS = ("pooling", "max_tokens", "prompts", "default_prompt", "truncate")
 """These say how a text is read, and nothing about precision."""
 
@@ -44,21 +45,22 @@ class Tolerance:
     default_max_error: float | None
 
 
-class Options(BaseModel):
+if TYPE_CHECKING:
+    _Precisions = BaseModel
+else:
+    _Precisions = create_model(
+        "_Precisions",
+        **{each.option: (StrictBool, Field(False, description=each.summary)) for each in PRECISIONS},
+    )
+
+
+class Options(_Precisions):
     """Optimizer options. A selector is an operator type, or a glob on layer or source-node names."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
 
-    reduce_fp32_to_fp16: StrictBool = False
-    """Lower to float16."""
-    reduce_fp32_to_bf16: StrictBool = False
-    """Lower to bfloat16. Cannot be combined with `reduce_fp32_to_fp16`."""
-    reduce_fp32_to_int8: StrictBool = False
-    """int8 for FullyConnected, Conv and embedding tables, calibrated on the samples. Combines with fp16 or bf16."""
     scope: Scope | None = None
     """What is lowered. The default is `network` for fp16 and `matmul` for bf16."""
-    hybrid_int8: StrictBool = False
-    """Store FullyConnected weights as int8. Combines with either reduction."""
     backends: list[str] | None = None
     """Backends in order of preference. The default is every available one."""
     pin_backends: dict[str, str] = Field(default_factory=dict)
@@ -73,7 +75,7 @@ class Options(BaseModel):
     """Least mean cosine between each output's vectors and the original's. It replaces the default `max_error`."""
     min_top1_agreement: _Fraction | None = None
     """Least share of rows of scores that keep the original's top choice. It replaces the default `max_error`."""
-    pooling: Literal["mean", "cls", "last"] | None = None
+    pooling: Literal["mean", "cls", "last", "splade"] | None = None
     """How token vectors become a text's, for a model folder that does not say."""
     max_tokens: Annotated[int, Field(strict=True, gt=0, lt=10**7)] | None = None
     """The longest input, where the folder does not say or says otherwise."""
@@ -85,19 +87,21 @@ class Options(BaseModel):
     """Cut texts that are too long, for requests that do not say."""
 
     @property
+    def precisions(self) -> list[Precision]:
+        return [each for each in PRECISIONS if getattr(self, each.option)]
+
+    @property
     def target(self) -> str | None:
         """The 16-bit dtype that was asked for."""
-        if self.reduce_fp32_to_fp16:
-            return "float16"
-        return "bfloat16" if self.reduce_fp32_to_bf16 else None
+        return next((each.half for each in self.precisions if each.half), None)
 
     @property
     def effective_scope(self) -> Scope | None:
-        return (self.scope or DEFAULT_SCOPE[self.target]) if self.target else None
+        return (self.scope or self._default_scope()) if self.target else None
 
     @property
     def lowering(self) -> Lowering:
-        quantized = INT8_MATRIX if self.reduce_fp32_to_int8 else HYBRID_INT8 if self.hybrid_int8 else None
+        quantized = next((QUANTIZED_FORMATS[each.weights] for each in self.precisions if each.weights), None)
         return Lowering(self.target, self.effective_scope, quantized, self.guard)
 
     @property
@@ -115,7 +119,7 @@ class Options(BaseModel):
         Network ids hash this, so its result for given options must never change.
         """
         changed = self.model_dump(exclude_defaults=True)
-        if self.target is None or self.scope == DEFAULT_SCOPE[self.target]:
+        if self.target is None or self.scope == self._default_scope():
             changed.pop("scope", None)
         if self.max_error == self._implied_max_error():
             changed.pop("max_error", None)
@@ -128,6 +132,9 @@ class Options(BaseModel):
     def shown(self) -> dict[str, Any]:
         """`changed()`, with the scope spelt out."""
         return self.changed() | ({"scope": self.effective_scope} if self.target else {})
+
+    def _default_scope(self) -> Scope | None:
+        return next((each.scope for each in self.precisions if each.half), None)
 
     def _implied_max_error(self) -> float | None:
         is_replaced = self.min_cosine is not None or self.min_top1_agreement is not None
@@ -161,14 +168,14 @@ class Options(BaseModel):
             options = validate(given)
         except ValidationError as error:
             raise InvalidOptions(" ".join(_explain(fault) for fault in error.errors()[:5])) from None
-        if options.reduce_fp32_to_fp16 and options.reduce_fp32_to_bf16:
-            raise ConflictingPrecision(
-                "reduce_fp32_to_fp16 and reduce_fp32_to_bf16 cannot both be true. Choose one of them."
-            )
-        if options.reduce_fp32_to_int8 and options.hybrid_int8:
-            raise ConflictingPrecision(
-                "reduce_fp32_to_int8 and hybrid_int8 cannot both be true. The first lowers all that the second does."
-            )
+        for is_half in (True, False):
+            first, *others = [each.option for each in options.precisions if bool(each.half) == is_half] or [
+                ""
+            ]
+            if others:
+                raise ConflictingPrecision(
+                    f"{first} and {others[0]} cannot both be true. Choose one of them."
+                )
         return options
 
 

@@ -3,8 +3,8 @@ openapi: 3.1.0
 info:
   title: Narrowcast
   description: 'Upload a model, lower it to fp16, bf16 or int8 weights, serve it, and see which backend ran each
-    layer in which dtype. Every error is `{"error": "...", "code": "..."}`, except on the text routes, whose errors
-    have the form that their clients read.'
+    layer in which dtype. Every error is `{"error": "...", "code": "..."}`, except on the routes of tasks, whose
+    errors have the form that their clients read.'
   version: '1'
 paths:
   /optimize:
@@ -146,6 +146,12 @@ paths:
             application/json:
               schema:
                 $ref: '#/components/schemas/Problem'
+        '409':
+          description: '`in_use`, `meaning_changed`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Problem'
         '413':
           description: '`too_large`'
           content:
@@ -195,8 +201,7 @@ paths:
                     type: string
                     format: binary
                   default: []
-                  description: 'For a text model: `tokenizer.json` and the folder''s other files, under their paths
-                    in it.'
+                  description: The files of the model's folder, such as `tokenizer.json`, under their paths in it.
                 source:
                   type: string
                   default: ''
@@ -212,14 +217,18 @@ paths:
                     type: string
                     format: binary
                   default: []
-                  description: Each an .npz of one realistic request, or an .npy for a model with one input. With
-                    `text`, also a .txt or .jsonl file of texts.
+                  description: Each an .npz of one realistic request, or an .npy for a model with one input. Also
+                    a .csv or .tsv table. With `text`, also a .txt or .jsonl file of texts, or an image.
                 name:
                   type: string
                   pattern: ^[A-Za-z0-9][A-Za-z0-9._-]{0,62}$
                   examples:
                   - iris
                   description: Publishes the network as this name's next version.
+                replace:
+                  type: boolean
+                  default: false
+                  description: Lets the name move to a network with another task or another vector space.
               additionalProperties: false
             encoding:
               options:
@@ -288,6 +297,12 @@ paths:
             application/json:
               schema:
                 $ref: '#/components/schemas/Problem'
+        '409':
+          description: '`in_use`, `meaning_changed`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Problem'
         '413':
           description: '`too_large`'
           content:
@@ -337,8 +352,7 @@ paths:
                     type: string
                     format: binary
                   default: []
-                  description: 'For a text model: `tokenizer.json` and the folder''s other files, under their paths
-                    in it.'
+                  description: The files of the model's folder, such as `tokenizer.json`, under their paths in it.
                 source:
                   type: string
                   default: ''
@@ -354,14 +368,18 @@ paths:
                     type: string
                     format: binary
                   default: []
-                  description: Each an .npz of one realistic request, or an .npy for a model with one input. With
-                    `text`, also a .txt or .jsonl file of texts.
+                  description: Each an .npz of one realistic request, or an .npy for a model with one input. Also
+                    a .csv or .tsv table. With `text`, also a .txt or .jsonl file of texts, or an image.
                 name:
                   type: string
                   pattern: ^[A-Za-z0-9][A-Za-z0-9._-]{0,62}$
                   examples:
                   - iris
                   description: Publishes the network as this name's next version.
+                replace:
+                  type: boolean
+                  default: false
+                  description: Lets the name move to a network with another task or another vector space.
                 goal:
                   type: string
                   enum:
@@ -635,12 +653,434 @@ paths:
       security:
       - key: []
       - {}
+  /v2/rerank:
+    post:
+      tags:
+      - Tasks
+      summary: Rerank V2
+      description: The documents, by how well they answer the query.
+      operationId: rerank_v2
+      requestBody:
+        content:
+          application/json:
+            schema:
+              $ref: '#/components/schemas/RerankRequest'
+            examples:
+              texts:
+                value:
+                  model: reranker
+                  query: refund
+                  documents:
+                  - We pay you back.
+                  - We ship.
+        required: true
+      responses:
+        '200':
+          description: Successful Response
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/RankingReply'
+        '400':
+          description: '`malformed_request`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/CohereProblem'
+        '401':
+          description: '`unauthorized`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/CohereProblem'
+        '403':
+          description: '`forbidden`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/CohereProblem'
+        '404':
+          description: '`not_found`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/CohereProblem'
+        '413':
+          description: '`too_large`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/CohereProblem'
+        '422':
+          description: '`conflicting_precision`, `invalid_options`, `no_backend`, `invalid_model`, `unsupported_layer`,
+            `invalid_input`, `build_failed`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/CohereProblem'
+        '503':
+          description: '`overloaded`, `store_unavailable`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/CohereProblem'
+        '504':
+          description: '`deadline_exceeded`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/CohereProblem'
+        '507':
+          description: '`storage_full`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/CohereProblem'
+      security:
+      - key: []
+      - {}
+  /v1/rerank:
+    post:
+      tags:
+      - Tasks
+      summary: Rerank
+      description: The documents, by how well they answer the query.
+      operationId: rerank
+      requestBody:
+        content:
+          application/json:
+            schema:
+              $ref: '#/components/schemas/RerankRequest'
+            examples:
+              texts:
+                value:
+                  model: reranker
+                  query: refund
+                  documents:
+                  - We pay you back.
+                  - We ship.
+        required: true
+      responses:
+        '200':
+          description: Successful Response
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/RankingReply'
+        '400':
+          description: '`malformed_request`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/CohereProblem'
+        '401':
+          description: '`unauthorized`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/CohereProblem'
+        '403':
+          description: '`forbidden`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/CohereProblem'
+        '404':
+          description: '`not_found`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/CohereProblem'
+        '413':
+          description: '`too_large`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/CohereProblem'
+        '422':
+          description: '`conflicting_precision`, `invalid_options`, `no_backend`, `invalid_model`, `unsupported_layer`,
+            `invalid_input`, `build_failed`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/CohereProblem'
+        '503':
+          description: '`overloaded`, `store_unavailable`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/CohereProblem'
+        '504':
+          description: '`deadline_exceeded`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/CohereProblem'
+        '507':
+          description: '`storage_full`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/CohereProblem'
+      security:
+      - key: []
+      - {}
+  /v1/classify:
+    post:
+      tags:
+      - Tasks
+      summary: Classify
+      description: Each text's or image's label, and its score for every label.
+      operationId: classify
+      requestBody:
+        content:
+          application/json:
+            schema:
+              $ref: '#/components/schemas/ClassifyRequest'
+            examples:
+              texts:
+                value:
+                  model: mood
+                  input: Lovely!
+        required: true
+      responses:
+        '200':
+          description: Successful Response
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ClassesReply'
+        '400':
+          description: '`malformed_request`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAiProblem'
+        '401':
+          description: '`unauthorized`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAiProblem'
+        '403':
+          description: '`forbidden`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAiProblem'
+        '404':
+          description: '`not_found`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAiProblem'
+        '413':
+          description: '`too_large`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAiProblem'
+        '422':
+          description: '`conflicting_precision`, `invalid_options`, `no_backend`, `invalid_model`, `unsupported_layer`,
+            `invalid_input`, `build_failed`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAiProblem'
+        '503':
+          description: '`overloaded`, `store_unavailable`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAiProblem'
+        '504':
+          description: '`deadline_exceeded`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAiProblem'
+        '507':
+          description: '`storage_full`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAiProblem'
+      security:
+      - key: []
+      - {}
+  /v1/entities:
+    post:
+      tags:
+      - Tasks
+      summary: Entities
+      description: The entities in each text, with their places.
+      operationId: entities
+      requestBody:
+        content:
+          application/json:
+            schema:
+              $ref: '#/components/schemas/EntitiesRequest'
+            examples:
+              texts:
+                value:
+                  model: ner
+                  input: Ada Lovelace lived in London.
+        required: true
+      responses:
+        '200':
+          description: Successful Response
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/EntitiesReply'
+        '400':
+          description: '`malformed_request`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAiProblem'
+        '401':
+          description: '`unauthorized`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAiProblem'
+        '403':
+          description: '`forbidden`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAiProblem'
+        '404':
+          description: '`not_found`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAiProblem'
+        '413':
+          description: '`too_large`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAiProblem'
+        '422':
+          description: '`conflicting_precision`, `invalid_options`, `no_backend`, `invalid_model`, `unsupported_layer`,
+            `invalid_input`, `build_failed`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAiProblem'
+        '503':
+          description: '`overloaded`, `store_unavailable`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAiProblem'
+        '504':
+          description: '`deadline_exceeded`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAiProblem'
+        '507':
+          description: '`storage_full`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAiProblem'
+      security:
+      - key: []
+      - {}
+  /v1/sparse-vectors:
+    post:
+      tags:
+      - Tasks
+      summary: Embed Sparse
+      description: A sparse vector for each text.
+      operationId: embed_sparse
+      requestBody:
+        content:
+          application/json:
+            schema:
+              $ref: '#/components/schemas/TokenVectorsRequest'
+            examples:
+              texts:
+                value:
+                  model: splade
+                  input:
+                  - A text.
+        required: true
+      responses:
+        '200':
+          description: Successful Response
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/SparseVectorsReply'
+        '400':
+          description: '`malformed_request`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAiProblem'
+        '401':
+          description: '`unauthorized`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAiProblem'
+        '403':
+          description: '`forbidden`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAiProblem'
+        '404':
+          description: '`not_found`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAiProblem'
+        '413':
+          description: '`too_large`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAiProblem'
+        '422':
+          description: '`conflicting_precision`, `invalid_options`, `no_backend`, `invalid_model`, `unsupported_layer`,
+            `invalid_input`, `build_failed`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAiProblem'
+        '503':
+          description: '`overloaded`, `store_unavailable`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAiProblem'
+        '504':
+          description: '`deadline_exceeded`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAiProblem'
+        '507':
+          description: '`storage_full`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAiProblem'
+      security:
+      - key: []
+      - {}
   /v1/embeddings:
     post:
       tags:
-      - Texts
+      - Tasks
       summary: Embed
-      description: A vector for each text.
+      description: A vector for each text or image.
       operationId: embed
       requestBody:
         content:
@@ -719,26 +1159,24 @@ paths:
       security:
       - key: []
       - {}
-  /v2/rerank:
+  /v1/token-vectors:
     post:
       tags:
-      - Texts
-      summary: Rerank V2
-      description: The documents, by how well they answer the query.
-      operationId: rerank_v2
+      - Tasks
+      summary: Embed Tokens
+      description: A vector for each token, before pooling.
+      operationId: embed_tokens
       requestBody:
         content:
           application/json:
             schema:
-              $ref: '#/components/schemas/RerankRequest'
+              $ref: '#/components/schemas/TokenVectorsRequest'
             examples:
               texts:
                 value:
-                  model: reranker
-                  query: refund
-                  documents:
-                  - We pay you back.
-                  - We ship.
+                  model: minilm
+                  input:
+                  - A text.
         required: true
       responses:
         '200':
@@ -746,7 +1184,92 @@ paths:
           content:
             application/json:
               schema:
-                $ref: '#/components/schemas/RerankReply'
+                $ref: '#/components/schemas/TokenVectorsReply'
+        '400':
+          description: '`malformed_request`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAiProblem'
+        '401':
+          description: '`unauthorized`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAiProblem'
+        '403':
+          description: '`forbidden`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAiProblem'
+        '404':
+          description: '`not_found`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAiProblem'
+        '413':
+          description: '`too_large`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAiProblem'
+        '422':
+          description: '`conflicting_precision`, `invalid_options`, `no_backend`, `invalid_model`, `unsupported_layer`,
+            `invalid_input`, `build_failed`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAiProblem'
+        '503':
+          description: '`overloaded`, `store_unavailable`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAiProblem'
+        '504':
+          description: '`deadline_exceeded`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAiProblem'
+        '507':
+          description: '`storage_full`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAiProblem'
+      security:
+      - key: []
+      - {}
+  /v2/embed:
+    post:
+      tags:
+      - Tasks
+      summary: Embed V2
+      description: A vector for each text or image, for Cohere's clients.
+      operationId: embed_v2
+      requestBody:
+        content:
+          application/json:
+            schema:
+              $ref: '#/components/schemas/CohereEmbedRequest'
+            examples:
+              texts:
+                value:
+                  model: minilm
+                  input_type: search_query
+                  texts:
+                  - A text.
+        required: true
+      responses:
+        '200':
+          description: Successful Response
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/CohereEmbeddingsReply'
         '400':
           description: '`malformed_request`'
           content:
@@ -805,181 +1328,48 @@ paths:
       security:
       - key: []
       - {}
-  /v1/rerank:
-    post:
+  /tasks:
+    get:
       tags:
-      - Texts
-      summary: Rerank
-      description: The documents, by how well they answer the query.
-      operationId: rerank
-      requestBody:
-        content:
-          application/json:
-            schema:
-              $ref: '#/components/schemas/RerankRequest'
-            examples:
-              texts:
-                value:
-                  model: reranker
-                  query: refund
-                  documents:
-                  - We pay you back.
-                  - We ship.
-        required: true
+      - Tasks
+      summary: List Tasks
+      description: What networks can do with texts and images, where to ask for it, and the precisions to build
+        them in.
+      operationId: list_tasks
       responses:
         '200':
           description: Successful Response
           content:
             application/json:
               schema:
-                $ref: '#/components/schemas/RerankReply'
-        '400':
-          description: '`malformed_request`'
-          content:
-            application/json:
-              schema:
-                $ref: '#/components/schemas/CohereProblem'
+                $ref: '#/components/schemas/TaskList'
         '401':
           description: '`unauthorized`'
           content:
             application/json:
               schema:
-                $ref: '#/components/schemas/CohereProblem'
+                $ref: '#/components/schemas/Problem'
         '403':
           description: '`forbidden`'
           content:
             application/json:
               schema:
-                $ref: '#/components/schemas/CohereProblem'
-        '404':
-          description: '`not_found`'
-          content:
-            application/json:
-              schema:
-                $ref: '#/components/schemas/CohereProblem'
-        '413':
-          description: '`too_large`'
-          content:
-            application/json:
-              schema:
-                $ref: '#/components/schemas/CohereProblem'
-        '422':
-          description: '`conflicting_precision`, `invalid_options`, `no_backend`, `invalid_model`, `unsupported_layer`,
-            `invalid_input`, `build_failed`'
-          content:
-            application/json:
-              schema:
-                $ref: '#/components/schemas/CohereProblem'
+                $ref: '#/components/schemas/Problem'
         '503':
           description: '`overloaded`, `store_unavailable`'
           content:
             application/json:
               schema:
-                $ref: '#/components/schemas/CohereProblem'
-        '504':
-          description: '`deadline_exceeded`'
-          content:
-            application/json:
-              schema:
-                $ref: '#/components/schemas/CohereProblem'
-        '507':
-          description: '`storage_full`'
-          content:
-            application/json:
-              schema:
-                $ref: '#/components/schemas/CohereProblem'
-      security:
-      - key: []
-      - {}
-  /v1/classify:
-    post:
-      tags:
-      - Texts
-      summary: Classify
-      description: Each text's label, and its score for every label.
-      operationId: classify
-      requestBody:
-        content:
-          application/json:
-            schema:
-              $ref: '#/components/schemas/ClassifyRequest'
-            examples:
-              texts:
-                value:
-                  model: mood
-                  input: Lovely!
-        required: true
-      responses:
-        '200':
-          description: Successful Response
-          content:
-            application/json:
-              schema:
-                $ref: '#/components/schemas/ClassifyReply'
-        '400':
-          description: '`malformed_request`'
-          content:
-            application/json:
-              schema:
-                $ref: '#/components/schemas/OpenAiProblem'
-        '401':
-          description: '`unauthorized`'
-          content:
-            application/json:
-              schema:
-                $ref: '#/components/schemas/OpenAiProblem'
-        '403':
-          description: '`forbidden`'
-          content:
-            application/json:
-              schema:
-                $ref: '#/components/schemas/OpenAiProblem'
-        '404':
-          description: '`not_found`'
-          content:
-            application/json:
-              schema:
-                $ref: '#/components/schemas/OpenAiProblem'
-        '413':
-          description: '`too_large`'
-          content:
-            application/json:
-              schema:
-                $ref: '#/components/schemas/OpenAiProblem'
-        '422':
-          description: '`conflicting_precision`, `invalid_options`, `no_backend`, `invalid_model`, `unsupported_layer`,
-            `invalid_input`, `build_failed`'
-          content:
-            application/json:
-              schema:
-                $ref: '#/components/schemas/OpenAiProblem'
-        '503':
-          description: '`overloaded`, `store_unavailable`'
-          content:
-            application/json:
-              schema:
-                $ref: '#/components/schemas/OpenAiProblem'
-        '504':
-          description: '`deadline_exceeded`'
-          content:
-            application/json:
-              schema:
-                $ref: '#/components/schemas/OpenAiProblem'
-        '507':
-          description: '`storage_full`'
-          content:
-            application/json:
-              schema:
-                $ref: '#/components/schemas/OpenAiProblem'
+                $ref: '#/components/schemas/Problem'
       security:
       - key: []
       - {}
   /v1/models:
     get:
       tags:
-      - Texts
+      - Tasks
       summary: List Text Models
-      description: The names whose latest version takes texts, and the ids of such networks that have no name.
+      description: The names whose latest version has a task, and the ids of such networks that have no name.
       operationId: list_text_models
       responses:
         '200':
@@ -1012,9 +1402,9 @@ paths:
   /v1/models/{ref}:
     get:
       tags:
-      - Texts
+      - Tasks
       summary: Get Text Model
-      description: One network that takes texts.
+      description: One network that has a task.
       operationId: get_text_model
       parameters:
       - name: ref
@@ -1061,6 +1451,767 @@ paths:
             application/json:
               schema:
                 $ref: '#/components/schemas/OpenAiProblem'
+      security:
+      - key: []
+      - {}
+  /embed:
+    post:
+      tags:
+      - Text Embeddings Inference
+      summary: Tei Embed
+      description: A vector for each text.
+      operationId: tei_embed
+      requestBody:
+        content:
+          application/json:
+            schema:
+              $ref: '#/components/schemas/TeiEmbedRequest'
+            examples:
+              texts:
+                value:
+                  inputs: A text.
+        required: true
+      responses:
+        '200':
+          description: Successful Response
+          content:
+            application/json:
+              schema:
+                items:
+                  items:
+                    anyOf:
+                    - type: number
+                    - type: 'null'
+                  type: array
+                type: array
+                title: Response Tei Embed
+        '400':
+          description: '`malformed_request`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '401':
+          description: '`unauthorized`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '403':
+          description: '`forbidden`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '404':
+          description: '`not_found`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '413':
+          description: '`too_large`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '422':
+          description: '`conflicting_precision`, `invalid_options`, `no_backend`, `invalid_model`, `unsupported_layer`,
+            `invalid_input`, `build_failed`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '503':
+          description: '`overloaded`, `store_unavailable`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '504':
+          description: '`deadline_exceeded`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '507':
+          description: '`storage_full`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+      security:
+      - key: []
+      - {}
+  /similarity:
+    post:
+      tags:
+      - Text Embeddings Inference
+      summary: Tei Similarity
+      description: The cosine of each sentence to the source.
+      operationId: tei_similarity
+      requestBody:
+        content:
+          application/json:
+            schema:
+              $ref: '#/components/schemas/TeiSimilarityRequest'
+            examples:
+              texts:
+                value:
+                  inputs:
+                    source_sentence: A.
+                    sentences:
+                    - B.
+        required: true
+      responses:
+        '200':
+          description: Successful Response
+          content:
+            application/json:
+              schema:
+                items:
+                  anyOf:
+                  - type: number
+                  - type: 'null'
+                type: array
+                title: Response Tei Similarity
+        '400':
+          description: '`malformed_request`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '401':
+          description: '`unauthorized`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '403':
+          description: '`forbidden`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '404':
+          description: '`not_found`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '413':
+          description: '`too_large`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '422':
+          description: '`conflicting_precision`, `invalid_options`, `no_backend`, `invalid_model`, `unsupported_layer`,
+            `invalid_input`, `build_failed`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '503':
+          description: '`overloaded`, `store_unavailable`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '504':
+          description: '`deadline_exceeded`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '507':
+          description: '`storage_full`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+      security:
+      - key: []
+      - {}
+  /embed_all:
+    post:
+      tags:
+      - Text Embeddings Inference
+      summary: Tei Embed All
+      description: A vector for each token.
+      operationId: tei_embed_all
+      requestBody:
+        content:
+          application/json:
+            schema:
+              $ref: '#/components/schemas/TeiTextsRequest'
+            examples:
+              texts:
+                value:
+                  inputs: A text.
+        required: true
+      responses:
+        '200':
+          description: Successful Response
+          content:
+            application/json:
+              schema:
+                items:
+                  items:
+                    items:
+                      anyOf:
+                      - type: number
+                      - type: 'null'
+                    type: array
+                  type: array
+                type: array
+                title: Response Tei Embed All
+        '400':
+          description: '`malformed_request`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '401':
+          description: '`unauthorized`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '403':
+          description: '`forbidden`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '404':
+          description: '`not_found`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '413':
+          description: '`too_large`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '422':
+          description: '`conflicting_precision`, `invalid_options`, `no_backend`, `invalid_model`, `unsupported_layer`,
+            `invalid_input`, `build_failed`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '503':
+          description: '`overloaded`, `store_unavailable`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '504':
+          description: '`deadline_exceeded`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '507':
+          description: '`storage_full`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+      security:
+      - key: []
+      - {}
+  /embed_sparse:
+    post:
+      tags:
+      - Text Embeddings Inference
+      summary: Tei Embed Sparse
+      description: A sparse vector for each text.
+      operationId: tei_embed_sparse
+      requestBody:
+        content:
+          application/json:
+            schema:
+              $ref: '#/components/schemas/TeiTextsRequest'
+            examples:
+              texts:
+                value:
+                  inputs: A text.
+        required: true
+      responses:
+        '200':
+          description: Successful Response
+          content:
+            application/json:
+              schema:
+                items:
+                  items:
+                    $ref: '#/components/schemas/TeiSparseValue'
+                  type: array
+                type: array
+                title: Response Tei Embed Sparse
+        '400':
+          description: '`malformed_request`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '401':
+          description: '`unauthorized`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '403':
+          description: '`forbidden`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '404':
+          description: '`not_found`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '413':
+          description: '`too_large`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '422':
+          description: '`conflicting_precision`, `invalid_options`, `no_backend`, `invalid_model`, `unsupported_layer`,
+            `invalid_input`, `build_failed`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '503':
+          description: '`overloaded`, `store_unavailable`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '504':
+          description: '`deadline_exceeded`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '507':
+          description: '`storage_full`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+      security:
+      - key: []
+      - {}
+  /rerank:
+    post:
+      tags:
+      - Text Embeddings Inference
+      summary: Tei Rerank
+      description: Every text, by how well it answers the query.
+      operationId: tei_rerank
+      requestBody:
+        content:
+          application/json:
+            schema:
+              $ref: '#/components/schemas/TeiRerankRequest'
+            examples:
+              texts:
+                value:
+                  query: refund
+                  texts:
+                  - We pay you back.
+        required: true
+      responses:
+        '200':
+          description: Successful Response
+          content:
+            application/json:
+              schema:
+                items:
+                  $ref: '#/components/schemas/TeiRank'
+                type: array
+                title: Response Tei Rerank
+        '400':
+          description: '`malformed_request`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '401':
+          description: '`unauthorized`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '403':
+          description: '`forbidden`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '404':
+          description: '`not_found`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '413':
+          description: '`too_large`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '422':
+          description: '`conflicting_precision`, `invalid_options`, `no_backend`, `invalid_model`, `unsupported_layer`,
+            `invalid_input`, `build_failed`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '503':
+          description: '`overloaded`, `store_unavailable`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '504':
+          description: '`deadline_exceeded`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '507':
+          description: '`storage_full`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+      security:
+      - key: []
+      - {}
+  /predict:
+    post:
+      tags:
+      - Text Embeddings Inference
+      summary: Tei Predict
+      description: Every label of a text or a pair, the best first. For a batch, a list of those.
+      operationId: tei_predict
+      requestBody:
+        content:
+          application/json:
+            schema:
+              $ref: '#/components/schemas/TeiPredictRequest'
+            examples:
+              texts:
+                value:
+                  inputs: A text.
+        required: true
+      responses:
+        '200':
+          description: Successful Response
+          content:
+            application/json:
+              schema:
+                anyOf:
+                - items:
+                    $ref: '#/components/schemas/TeiPrediction'
+                  type: array
+                - items:
+                    items:
+                      $ref: '#/components/schemas/TeiPrediction'
+                    type: array
+                  type: array
+                title: Response Tei Predict
+        '400':
+          description: '`malformed_request`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '401':
+          description: '`unauthorized`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '403':
+          description: '`forbidden`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '404':
+          description: '`not_found`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '413':
+          description: '`too_large`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '422':
+          description: '`conflicting_precision`, `invalid_options`, `no_backend`, `invalid_model`, `unsupported_layer`,
+            `invalid_input`, `build_failed`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '503':
+          description: '`overloaded`, `store_unavailable`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '504':
+          description: '`deadline_exceeded`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '507':
+          description: '`storage_full`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+      security:
+      - key: []
+      - {}
+  /tokenize:
+    post:
+      tags:
+      - Text Embeddings Inference
+      summary: Tei Tokenize
+      description: Each text's tokens. No text is cut.
+      operationId: tei_tokenize
+      requestBody:
+        content:
+          application/json:
+            schema:
+              $ref: '#/components/schemas/TeiTokenizeRequest'
+            examples:
+              texts:
+                value:
+                  inputs: A text.
+        required: true
+      responses:
+        '200':
+          description: Successful Response
+          content:
+            application/json:
+              schema:
+                items:
+                  items:
+                    $ref: '#/components/schemas/TeiToken'
+                  type: array
+                type: array
+                title: Response Tei Tokenize
+        '400':
+          description: '`malformed_request`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '401':
+          description: '`unauthorized`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '403':
+          description: '`forbidden`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '404':
+          description: '`not_found`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '413':
+          description: '`too_large`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '422':
+          description: '`conflicting_precision`, `invalid_options`, `no_backend`, `invalid_model`, `unsupported_layer`,
+            `invalid_input`, `build_failed`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '503':
+          description: '`overloaded`, `store_unavailable`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '504':
+          description: '`deadline_exceeded`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '507':
+          description: '`storage_full`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+      security:
+      - key: []
+      - {}
+  /:
+    post:
+      tags:
+      - Text Embeddings Inference
+      summary: Tei Own Task
+      description: Whichever of these routes the model was made for.
+      operationId: tei_own_task
+      requestBody:
+        content:
+          application/json:
+            schema:
+              $ref: '#/components/schemas/TeiTextsRequest'
+            examples:
+              texts:
+                value:
+                  inputs: A text.
+        required: true
+      responses:
+        '200':
+          description: Successful Response
+          content:
+            application/json:
+              schema:
+                items: {}
+                type: array
+                title: Response Tei Own Task
+        '400':
+          description: '`malformed_request`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '401':
+          description: '`unauthorized`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '403':
+          description: '`forbidden`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '404':
+          description: '`not_found`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '413':
+          description: '`too_large`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '422':
+          description: '`conflicting_precision`, `invalid_options`, `no_backend`, `invalid_model`, `unsupported_layer`,
+            `invalid_input`, `build_failed`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '503':
+          description: '`overloaded`, `store_unavailable`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '504':
+          description: '`deadline_exceeded`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '507':
+          description: '`storage_full`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+      security:
+      - key: []
+      - {}
+  /info:
+    get:
+      tags:
+      - Text Embeddings Inference
+      summary: Tei Info
+      description: The model that requests without a `model` go to, or the one that is named.
+      operationId: tei_info
+      parameters:
+      - name: model
+        in: query
+        required: false
+        schema:
+          type: string
+          default: ''
+          title: Model
+      responses:
+        '200':
+          description: Successful Response
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiInfo'
+        '400':
+          description: '`malformed_request`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '401':
+          description: '`unauthorized`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '403':
+          description: '`forbidden`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '404':
+          description: '`not_found`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
+        '503':
+          description: '`overloaded`, `store_unavailable`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TeiProblem'
       security:
       - key: []
       - {}
@@ -1523,6 +2674,15 @@ paths:
           default: []
           title: Retire
         description: 'With an id: versions to retire with it. If any other points to it, nothing changes.'
+      - name: replace
+        in: query
+        required: false
+        schema:
+          type: boolean
+          description: Lets a name fall back to another task or another vector space.
+          default: false
+          title: Replace
+        description: Lets a name fall back to another task or another vector space.
       responses:
         '204':
           description: Successful Response
@@ -1551,7 +2711,7 @@ paths:
               schema:
                 $ref: '#/components/schemas/Problem'
         '409':
-          description: '`in_use`'
+          description: '`in_use`, `meaning_changed`'
           content:
             application/json:
               schema:
@@ -1568,6 +2728,170 @@ paths:
             application/json:
               schema:
                 $ref: '#/components/schemas/Problem'
+      security:
+      - key: []
+      - {}
+  /networks/{ref}/publish:
+    post:
+      tags:
+      - Networks
+      summary: Publish Network
+      description: Make a stored network a name's next version, unless it is the latest already.
+      operationId: publish_network
+      parameters:
+      - name: ref
+        in: path
+        required: true
+        schema:
+          type: string
+          description: An id, a name (its latest version) or `name:version`.
+          title: Ref
+        description: An id, a name (its latest version) or `name:version`.
+        example: iris
+      responses:
+        '200':
+          description: The network.
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Network'
+              example:
+                network_id: 9f2c61d0a47be3158c02d7aa
+                name: iris
+                version: 1
+                cached: false
+                refs:
+                - iris:1
+                source_id: 51b0c2e7d94a6f3880a1c5de
+                created: '2026-12-25T12:00:00Z'
+                stored_bytes: 734
+                loaded: false
+                options:
+                  reduce_fp32_to_bf16: true
+                  scope: matmul
+                inputs:
+                - name: measurements
+                  dtype: float32
+                  shape:
+                  - batch
+                  - 4
+                outputs:
+                - name: probabilities
+                  dtype: float32
+                  shape:
+                  - batch
+                  - 3
+                layers:
+                - name: hidden1
+                  op: FullyConnected
+                  backend: CpuAcc
+                  dtype: bfloat16
+                  output_dtype: float32
+                  weight_dtype: bfloat16
+                  kernel: fully_connected_bf16_avx2
+                  partition: 0
+                  inputs:
+                  - measurements_bf16
+                  outputs:
+                  - probabilities
+                  sources:
+                  - hidden1
+                summary:
+                  partitions: 1
+                  weight_bytes_before: 60
+                  weight_bytes_after: 36
+                  weight_bytes_by_dtype:
+                    bfloat16: 24
+                    float32: 12
+                accuracy:
+                  samples: uploaded
+                  relative_error: 0.0021
+                  max_error: 0.05
+                  outputs:
+                    probabilities:
+                      relative_error: 0.0021
+                      max_abs_error: 0.012
+                      cosine: 0.999998
+                      worst_sample: 0
+                      top1_agreement: 1.0
+                  inputs:
+                    measurements:
+                      shapes:
+                      - - 1
+                        - 4
+                      min: 0.2
+                      max: 5.1
+                  raised: []
+                  cosine: 0.999998
+                  top1_agreement: 1.0
+                batching:
+                  safe: true
+                warnings: []
+        '400':
+          description: '`malformed_request`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+        '401':
+          description: '`unauthorized`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+        '403':
+          description: '`forbidden`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+        '404':
+          description: '`not_found`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+        '409':
+          description: '`in_use`, `meaning_changed`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+        '413':
+          description: '`too_large`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+        '422':
+          description: '`conflicting_precision`, `invalid_options`, `no_backend`, `invalid_model`, `unsupported_layer`,
+            `invalid_input`, `build_failed`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+        '503':
+          description: '`overloaded`, `store_unavailable`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+        '507':
+          description: '`storage_full`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema:
+              $ref: '#/components/schemas/Publication'
+            examples:
+              iris:
+                value:
+                  name: iris
       security:
       - key: []
       - {}
@@ -3244,29 +4568,7 @@ components:
       - reason
       title: Candidate
       description: One network that a comparison tried. Its figures are null if it could not be built.
-    Classified:
-      properties:
-        index:
-          type: integer
-          title: Index
-        label:
-          type: string
-          title: Label
-          description: The one with the highest score.
-        scores:
-          additionalProperties:
-            anyOf:
-            - type: number
-            - type: 'null'
-          type: object
-          title: Scores
-      type: object
-      required:
-      - index
-      - label
-      - scores
-      title: Classified
-    ClassifyReply:
+    ClassesReply:
       properties:
         model:
           type: string
@@ -3303,19 +4605,40 @@ components:
       - timing
       - warnings
       - data
-      title: ClassifyReply
+      title: ClassesReply
+    Classified:
+      properties:
+        index:
+          type: integer
+          title: Index
+        label:
+          type: string
+          title: Label
+          description: The one with the highest score.
+        scores:
+          additionalProperties:
+            anyOf:
+            - type: number
+            - type: 'null'
+          type: object
+          title: Scores
+      type: object
+      required:
+      - index
+      - label
+      - scores
+      title: Classified
     ClassifyRequest:
       additionalProperties: false
       properties:
         model:
-          description: An id, a name (its latest version) or `name:version`.
+          anyOf:
+          - type: string
+          - type: 'null'
+          default: null
+          description: An id, a name or `name:version`. By default, the only named network with the task, or the
+            server's default.
           title: Model
-          type: string
-        truncate:
-          default: true
-          description: Whether a text that is too long is cut, with a warning. Otherwise it is refused.
-          title: Truncate
-          type: boolean
         layers:
           default: false
           description: Whether to list the layers that ran.
@@ -3329,6 +4652,27 @@ components:
           default: null
           description: A deadline sooner than the server's own.
           title: Timeout Ms
+        truncate:
+          anyOf:
+          - type: boolean
+          - type: 'null'
+          default: null
+          description: 'Whether a text that is too long is cut. Otherwise it is refused, or for reranking scored
+            in windows.
+
+
+            By default the upload''s option `truncate` decides.'
+          title: Truncate
+        truncation_direction:
+          anyOf:
+          - enum:
+            - left
+            - right
+            type: string
+          - type: 'null'
+          default: null
+          description: Which end is cut off. By default, the one that the model's folder names.
+          title: Truncation Direction
         input:
           anyOf:
           - type: string
@@ -3344,11 +4688,215 @@ components:
             type: array
           description: A text, or a list of texts or of pairs.
           title: Input
+        modality:
+          default: text
+          description: With `image`, each input is a data URI, or a file in Base64.
+          enum:
+          - text
+          - image
+          title: Modality
+          type: string
+        top_k:
+          anyOf:
+          - exclusiveMinimum: 0
+            type: integer
+          - type: 'null'
+          default: null
+          description: Keeps only this many scores, the highest first.
+          title: Top K
+        raw_scores:
+          default: false
+          description: Whether `scores` are the logits.
+          title: Raw Scores
+          type: boolean
+        labels:
+          anyOf:
+          - items:
+              maxLength: 1000
+              minLength: 1
+              type: string
+            minItems: 1
+            type: array
+          - type: 'null'
+          default: null
+          description: 'For an NLI model: labels of your own to choose among.'
+          title: Labels
+        template:
+          anyOf:
+          - maxLength: 1000
+            type: string
+          - type: 'null'
+          default: null
+          description: The sentence that each label is put into, at `{}`. By default, "This example is {}.".
+          title: Template
+        multi_label:
+          default: false
+          description: Whether each of the `labels` is scored alone. Otherwise their scores add up to 1.
+          title: Multi Label
+          type: boolean
       required:
-      - model
       - input
       title: ClassifyRequest
       type: object
+    CohereEmbedRequest:
+      additionalProperties: false
+      properties:
+        model:
+          anyOf:
+          - type: string
+          - type: 'null'
+          default: null
+          description: An id, a name or `name:version`. By default, the only named network with the task, or the
+            server's default.
+          title: Model
+        layers:
+          default: false
+          description: Whether to list the layers that ran.
+          title: Layers
+          type: boolean
+        timeout_ms:
+          anyOf:
+          - exclusiveMinimum: 0
+            type: number
+          - type: 'null'
+          default: null
+          description: A deadline sooner than the server's own.
+          title: Timeout Ms
+        input_type:
+          anyOf:
+          - enum:
+            - search_query
+            - search_document
+            - classification
+            - clustering
+            - image
+            type: string
+          - type: 'null'
+          default: null
+          description: Chooses the model's prompt of that name. For the first two, `query`, and `document` or `passage`,
+            do too.
+          title: Input Type
+        texts:
+          anyOf:
+          - items:
+              type: string
+            type: array
+          - type: 'null'
+          default: null
+          title: Texts
+        images:
+          anyOf:
+          - items:
+              type: string
+            type: array
+          - type: 'null'
+          default: null
+          description: Data URIs.
+          title: Images
+        embedding_types:
+          anyOf:
+          - items:
+              enum:
+              - float
+              - base64
+              type: string
+            type: array
+          - type: 'null'
+          default: null
+          title: Embedding Types
+        output_dimension:
+          anyOf:
+          - exclusiveMinimum: 0
+            type: integer
+          - type: 'null'
+          default: null
+          title: Output Dimension
+        truncate:
+          anyOf:
+          - enum:
+            - NONE
+            - START
+            - END
+            type: string
+          - type: 'null'
+          default: null
+          description: By default the upload's option `truncate` decides.
+          title: Truncate
+        priority:
+          anyOf:
+          - type: integer
+          - type: 'null'
+          default: null
+          description: Has no effect.
+          title: Priority
+      title: CohereEmbedRequest
+      type: object
+    CohereEmbeddingsReply:
+      properties:
+        model:
+          type: string
+          title: Model
+        network_id:
+          type: string
+          title: Network Id
+        usage:
+          $ref: '#/components/schemas/Usage'
+        timing:
+          $ref: '#/components/schemas/Timing'
+          description: '`compute_ms` adds up the request''s runs, divided by how many ran side by side.'
+        layers:
+          items:
+            $ref: '#/components/schemas/LayerRun'
+          type: array
+          title: Layers
+          description: 'Present if the request said `"layers": true`.'
+        warnings:
+          items:
+            type: string
+          type: array
+          title: Warnings
+        id:
+          type: string
+          title: Id
+        response_type:
+          type: string
+          const: embeddings_by_type
+          title: Response Type
+        embeddings:
+          additionalProperties:
+            items:
+              anyOf:
+              - items:
+                  anyOf:
+                  - type: number
+                  - type: 'null'
+                type: array
+              - type: string
+            type: array
+          type: object
+          title: Embeddings
+        texts:
+          items:
+            type: string
+          type: array
+          title: Texts
+        meta:
+          additionalProperties: true
+          type: object
+          title: Meta
+      type: object
+      required:
+      - model
+      - network_id
+      - usage
+      - timing
+      - warnings
+      - id
+      - response_type
+      - embeddings
+      - texts
+      - meta
+      title: CohereEmbeddingsReply
     CohereProblem:
       properties:
         message:
@@ -3475,14 +5023,170 @@ components:
       additionalProperties: false
       properties:
         model:
-          description: An id, a name (its latest version) or `name:version`.
+          anyOf:
+          - type: string
+          - type: 'null'
+          default: null
+          description: An id, a name or `name:version`. By default, the only named network with the task, or the
+            server's default.
           title: Model
-          type: string
-        truncate:
-          default: true
-          description: Whether a text that is too long is cut, with a warning. Otherwise it is refused.
-          title: Truncate
+        layers:
+          default: false
+          description: Whether to list the layers that ran.
+          title: Layers
           type: boolean
+        timeout_ms:
+          anyOf:
+          - exclusiveMinimum: 0
+            type: number
+          - type: 'null'
+          default: null
+          description: A deadline sooner than the server's own.
+          title: Timeout Ms
+        truncate:
+          anyOf:
+          - type: boolean
+          - type: 'null'
+          default: null
+          description: 'Whether a text that is too long is cut. Otherwise it is refused, or for reranking scored
+            in windows.
+
+
+            By default the upload''s option `truncate` decides.'
+          title: Truncate
+        truncation_direction:
+          anyOf:
+          - enum:
+            - left
+            - right
+            type: string
+          - type: 'null'
+          default: null
+          description: Which end is cut off. By default, the one that the model's folder names.
+          title: Truncation Direction
+        input:
+          anyOf:
+          - type: string
+          - items:
+              type: string
+            type: array
+          description: A text, or several. Token ids are refused.
+          title: Input
+        prompt_name:
+          anyOf:
+          - type: string
+          - type: 'null'
+          default: null
+          description: Which of the model's prompts goes before each text.
+          title: Prompt Name
+        modality:
+          default: text
+          description: With `image`, each input is a data URI, or a file in Base64.
+          enum:
+          - text
+          - image
+          title: Modality
+          type: string
+        encoding_format:
+          anyOf:
+          - enum:
+            - float
+            - base64
+            type: string
+          - type: 'null'
+          default: null
+          description: '`base64` is little-endian float32.'
+          title: Encoding Format
+        dimensions:
+          anyOf:
+          - exclusiveMinimum: 0
+            type: integer
+          - type: 'null'
+          default: null
+          description: Keeps only the first numbers of each vector, for a model that was trained to allow it.
+          title: Dimensions
+        normalize:
+          anyOf:
+          - type: boolean
+          - type: 'null'
+          default: null
+          description: Whether each vector has length 1. By default, as the model's folder says.
+          title: Normalize
+        user:
+          anyOf:
+          - type: string
+          - type: 'null'
+          default: null
+          description: Has no effect.
+          title: User
+      required:
+      - input
+      title: EmbeddingsRequest
+      type: object
+    EntitiesOfText:
+      properties:
+        index:
+          type: integer
+          title: Index
+        entities:
+          items:
+            $ref: '#/components/schemas/Entity'
+          type: array
+          title: Entities
+      type: object
+      required:
+      - index
+      - entities
+      title: EntitiesOfText
+    EntitiesReply:
+      properties:
+        model:
+          type: string
+          title: Model
+        network_id:
+          type: string
+          title: Network Id
+        usage:
+          $ref: '#/components/schemas/Usage'
+        timing:
+          $ref: '#/components/schemas/Timing'
+          description: '`compute_ms` adds up the request''s runs, divided by how many ran side by side.'
+        layers:
+          items:
+            $ref: '#/components/schemas/LayerRun'
+          type: array
+          title: Layers
+          description: 'Present if the request said `"layers": true`.'
+        warnings:
+          items:
+            type: string
+          type: array
+          title: Warnings
+        data:
+          items:
+            $ref: '#/components/schemas/EntitiesOfText'
+          type: array
+          title: Data
+      type: object
+      required:
+      - model
+      - network_id
+      - usage
+      - timing
+      - warnings
+      - data
+      title: EntitiesReply
+    EntitiesRequest:
+      additionalProperties: false
+      properties:
+        model:
+          anyOf:
+          - type: string
+          - type: 'null'
+          default: null
+          description: An id, a name or `name:version`. By default, the only named network with the task, or the
+            server's default.
+          title: Model
         layers:
           default: false
           description: Whether to list the layers that ran.
@@ -3502,45 +5206,55 @@ components:
           - items:
               type: string
             type: array
-          description: A text, or several. Token ids are refused.
+          description: A text, or several. A long one is read in overlapping windows.
           title: Input
-        encoding_format:
-          anyOf:
-          - enum:
-            - float
-            - base64
-            type: string
-          - type: 'null'
-          default: null
-          description: '`base64` is little-endian float32.'
-          title: Encoding Format
-        dimensions:
-          anyOf:
-          - exclusiveMinimum: 0
-            type: integer
-          - type: 'null'
-          default: null
-          description: Keeps only the first numbers of each vector, for a model that was trained to allow it.
-          title: Dimensions
-        prompt_name:
-          anyOf:
-          - type: string
-          - type: 'null'
-          default: null
-          description: Which of the model's prompts goes before each text.
-          title: Prompt Name
-        user:
-          anyOf:
-          - type: string
-          - type: 'null'
-          default: null
-          description: Has no effect.
-          title: User
+        aggregation:
+          default: first
+          description: 'A word gets its `first` token''s label, that of its tokens'' `average` scores, or its surest
+            token''s (`max`).
+
+
+            With `simple`, each token has its own. With `none`, tokens are not joined into entities either.'
+          enum:
+          - first
+          - simple
+          - average
+          - max
+          - none
+          title: Aggregation
+          type: string
       required:
-      - model
       - input
-      title: EmbeddingsRequest
+      title: EntitiesRequest
       type: object
+    Entity:
+      properties:
+        label:
+          type: string
+          title: Label
+        score:
+          anyOf:
+          - type: number
+          - type: 'null'
+          title: Score
+        text:
+          type: string
+          title: Text
+        start:
+          type: integer
+          title: Start
+          description: In characters (Unicode code points).
+        end:
+          type: integer
+          title: End
+      type: object
+      required:
+      - label
+      - score
+      - text
+      - start
+      - end
+      title: Entity
     FilledRequest:
       properties:
         network:
@@ -3984,6 +5698,50 @@ components:
       - id
       - created
       title: ListedModel
+    ListedPrecision:
+      properties:
+        name:
+          type: string
+          title: Name
+        option:
+          type: string
+          title: Option
+        summary:
+          type: string
+          title: Summary
+        is_half:
+          type: boolean
+          title: Is Half
+          description: One of 16 bits combines with one of the others.
+      type: object
+      required:
+      - name
+      - option
+      - summary
+      - is_half
+      title: ListedPrecision
+    ListedTask:
+      properties:
+        name:
+          type: string
+          title: Name
+        summary:
+          type: string
+          title: Summary
+        route:
+          type: string
+          title: Route
+        example:
+          additionalProperties: true
+          type: object
+          title: Example
+      type: object
+      required:
+      - name
+      - summary
+      - route
+      - example
+      title: ListedTask
     Liveness:
       properties:
         live:
@@ -4138,9 +5896,14 @@ components:
           $ref: '#/components/schemas/Batching'
         text:
           anyOf:
-          - $ref: '#/components/schemas/TextInfo'
+          - $ref: '#/components/schemas/TaskInfo'
           - type: 'null'
           description: Null unless the network takes texts.
+        image:
+          anyOf:
+          - $ref: '#/components/schemas/TaskInfo'
+          - type: 'null'
+          description: Null unless it takes images.
         warnings:
           items:
             type: string
@@ -4338,13 +6101,17 @@ components:
           type: boolean
         reduce_fp32_to_bf16:
           default: false
-          description: Lower to bfloat16. Cannot be combined with `reduce_fp32_to_fp16`.
+          description: Lower to bfloat16.
           title: Reduce Fp32 To Bf16
+          type: boolean
+        hybrid_int8:
+          default: false
+          description: Store FullyConnected weights as int8.
+          title: Hybrid Int8
           type: boolean
         reduce_fp32_to_int8:
           default: false
-          description: int8 for FullyConnected, Conv and embedding tables, calibrated on the samples. Combines with
-            fp16 or bf16.
+          description: Lower matrices, filters and tables to int8, calibrated on the samples.
           title: Reduce Fp32 To Int8
           type: boolean
         scope:
@@ -4358,11 +6125,6 @@ components:
           default: null
           description: What is lowered. The default is `network` for fp16 and `matmul` for bf16.
           title: Scope
-        hybrid_int8:
-          default: false
-          description: Store FullyConnected weights as int8. Combines with either reduction.
-          title: Hybrid Int8
-          type: boolean
         backends:
           anyOf:
           - items:
@@ -4423,6 +6185,7 @@ components:
             - mean
             - cls
             - last
+            - splade
             type: string
           - type: 'null'
           default: null
@@ -4464,6 +6227,26 @@ components:
           - type: number
           - type: 'null'
           title: Relative Error
+          description: 'The worst of: all the examples together, the median example, and each column of a narrow
+            output.'
+        overall_error:
+          anyOf:
+          - type: number
+          - type: 'null'
+          title: Overall Error
+          description: Of all its numbers as one vector.
+        worst_example_error:
+          anyOf:
+          - type: number
+          - type: 'null'
+          title: Worst Example Error
+        least_max_error:
+          anyOf:
+          - type: number
+          - type: 'null'
+          title: Least Max Error
+          description: The tightest `max_error` that it meets, which also counts the worst example and changes of
+            the top class.
         max_abs_error:
           anyOf:
           - type: number
@@ -4485,11 +6268,7 @@ components:
           description: Given for outputs that look like class scores.
       type: object
       required:
-      - relative_error
-      - max_abs_error
-      - cosine
       - worst_sample
-      - top1_agreement
       title: OutputAccuracy
       description: One output against the unmodified model's. A measure that is not finite is null.
     Problem:
@@ -4508,6 +6287,21 @@ components:
       - code
       title: Problem
       description: The body of every error reply.
+    Publication:
+      additionalProperties: false
+      properties:
+        name:
+          title: Name
+          type: string
+        replace:
+          default: false
+          description: Lets the name move to another task or another vector space.
+          title: Replace
+          type: boolean
+      required:
+      - name
+      title: Publication
+      type: object
     Quantization:
       properties:
         scale:
@@ -4583,7 +6377,8 @@ components:
           - type: number
           - type: 'null'
           title: Relevance Score
-          description: From 0 to 1.
+          description: 'From 0 to 1, unless the request said `"raw_scores": true`. A long document has its best
+            window''s.'
         document:
           additionalProperties: true
           type: object
@@ -4594,6 +6389,56 @@ components:
       - index
       - relevance_score
       title: Ranked
+    RankingReply:
+      properties:
+        model:
+          type: string
+          title: Model
+        network_id:
+          type: string
+          title: Network Id
+        usage:
+          $ref: '#/components/schemas/Usage'
+        timing:
+          $ref: '#/components/schemas/Timing'
+          description: '`compute_ms` adds up the request''s runs, divided by how many ran side by side.'
+        layers:
+          items:
+            $ref: '#/components/schemas/LayerRun'
+          type: array
+          title: Layers
+          description: 'Present if the request said `"layers": true`.'
+        warnings:
+          items:
+            type: string
+          type: array
+          title: Warnings
+        id:
+          type: string
+          title: Id
+          description: Of this reply.
+        results:
+          items:
+            $ref: '#/components/schemas/Ranked'
+          type: array
+          title: Results
+          description: Best first, by their logits.
+        meta:
+          additionalProperties: true
+          type: object
+          title: Meta
+          description: 'Cohere''s: `api_version`, `billed_units`, `tokens` and `warnings`.'
+      type: object
+      required:
+      - model
+      - network_id
+      - usage
+      - timing
+      - warnings
+      - id
+      - results
+      - meta
+      title: RankingReply
     Readiness:
       properties:
         ready:
@@ -4624,57 +6469,17 @@ components:
       - errors
       title: RequestCounts
       description: Since the server started, on all routes.
-    RerankReply:
-      properties:
-        model:
-          type: string
-          title: Model
-        network_id:
-          type: string
-          title: Network Id
-        usage:
-          $ref: '#/components/schemas/Usage'
-        timing:
-          $ref: '#/components/schemas/Timing'
-          description: '`compute_ms` adds up the request''s runs, divided by how many ran side by side.'
-        layers:
-          items:
-            $ref: '#/components/schemas/LayerRun'
-          type: array
-          title: Layers
-          description: 'Present if the request said `"layers": true`.'
-        warnings:
-          items:
-            type: string
-          type: array
-          title: Warnings
-        results:
-          items:
-            $ref: '#/components/schemas/Ranked'
-          type: array
-          title: Results
-          description: Best first.
-      type: object
-      required:
-      - model
-      - network_id
-      - usage
-      - timing
-      - warnings
-      - results
-      title: RerankReply
     RerankRequest:
       additionalProperties: false
       properties:
         model:
-          description: An id, a name (its latest version) or `name:version`.
+          anyOf:
+          - type: string
+          - type: 'null'
+          default: null
+          description: An id, a name or `name:version`. By default, the only named network with the task, or the
+            server's default.
           title: Model
-          type: string
-        truncate:
-          default: true
-          description: Whether a text that is too long is cut, with a warning. Otherwise it is refused.
-          title: Truncate
-          type: boolean
         layers:
           default: false
           description: Whether to list the layers that ran.
@@ -4688,6 +6493,27 @@ components:
           default: null
           description: A deadline sooner than the server's own.
           title: Timeout Ms
+        truncate:
+          anyOf:
+          - type: boolean
+          - type: 'null'
+          default: null
+          description: 'Whether a text that is too long is cut. Otherwise it is refused, or for reranking scored
+            in windows.
+
+
+            By default the upload''s option `truncate` decides.'
+          title: Truncate
+        truncation_direction:
+          anyOf:
+          - enum:
+            - left
+            - right
+            type: string
+          - type: 'null'
+          default: null
+          description: Which end is cut off. By default, the one that the model's folder names.
+          title: Truncation Direction
         query:
           title: Query
           type: string
@@ -4713,29 +6539,39 @@ components:
             type: integer
           - type: 'null'
           default: null
+          description: Only this many of a document's first tokens count. By default all do.
           title: Max Tokens Per Doc
+        max_chunks_per_doc:
+          anyOf:
+          - exclusiveMinimum: 0
+            type: integer
+          - type: 'null'
+          default: null
+          description: Only this many of a long document's first windows count. By default all do.
+          title: Max Chunks Per Doc
+        rank_fields:
+          anyOf:
+          - items:
+              type: string
+            maxItems: 32
+            minItems: 1
+            type: array
+          - type: 'null'
+          default: null
+          description: The fields of each document that are scored, in this order and each on a line. By default,
+            `text`.
+          title: Rank Fields
         return_documents:
           anyOf:
           - type: boolean
           - type: 'null'
           default: null
           title: Return Documents
-        rank_fields:
-          anyOf:
-          - items:
-              const: text
-              type: string
-            type: array
-          - type: 'null'
-          default: null
-          title: Rank Fields
-        max_chunks_per_doc:
-          anyOf:
-          - type: integer
-          - type: 'null'
-          default: null
-          description: 'Has no effect: a long document is cut.'
-          title: Max Chunks Per Doc
+        raw_scores:
+          default: false
+          description: Whether `relevance_score` is the logit.
+          title: Raw Scores
+          type: boolean
         priority:
           anyOf:
           - type: integer
@@ -4744,7 +6580,6 @@ components:
           description: Has no effect.
           title: Priority
       required:
-      - model
       - query
       - documents
       title: RerankRequest
@@ -4774,6 +6609,68 @@ components:
       - min
       - max
       title: SampledInput
+    SparseVector:
+      properties:
+        index:
+          type: integer
+          title: Index
+        indices:
+          items:
+            type: integer
+          type: array
+          title: Indices
+          description: The ids of the tokens whose weight is not zero, in rising order.
+        values:
+          items:
+            anyOf:
+            - type: number
+            - type: 'null'
+          type: array
+          title: Values
+      type: object
+      required:
+      - index
+      - indices
+      - values
+      title: SparseVector
+    SparseVectorsReply:
+      properties:
+        model:
+          type: string
+          title: Model
+        network_id:
+          type: string
+          title: Network Id
+        usage:
+          $ref: '#/components/schemas/Usage'
+        timing:
+          $ref: '#/components/schemas/Timing'
+          description: '`compute_ms` adds up the request''s runs, divided by how many ran side by side.'
+        layers:
+          items:
+            $ref: '#/components/schemas/LayerRun'
+          type: array
+          title: Layers
+          description: 'Present if the request said `"layers": true`.'
+        warnings:
+          items:
+            type: string
+          type: array
+          title: Warnings
+        data:
+          items:
+            $ref: '#/components/schemas/SparseVector'
+          type: array
+          title: Data
+      type: object
+      required:
+      - model
+      - network_id
+      - usage
+      - timing
+      - warnings
+      - data
+      title: SparseVectorsReply
     Speed:
       properties:
         latency_ms:
@@ -4854,6 +6751,713 @@ components:
       - weight_bytes_after
       - weight_bytes_by_dtype
       title: Summary
+    TaskInfo:
+      properties:
+        tasks:
+          items:
+            type: string
+          type: array
+          title: Tasks
+          description: The first is the one that the model was made for.
+        modality:
+          type: string
+          enum:
+          - text
+          - image
+          title: Modality
+          default: text
+        output:
+          type: string
+          title: Output
+          description: The name of an input's answer in `accuracy.outputs`.
+        size:
+          type: integer
+          title: Size
+          description: How many numbers an answer has, or has for each token.
+        max_tokens:
+          anyOf:
+          - type: integer
+          - type: 'null'
+          title: Max Tokens
+          description: Special tokens count too.
+        image_size:
+          anyOf:
+          - prefixItems:
+            - type: integer
+            - type: integer
+            type: array
+            maxItems: 2
+            minItems: 2
+          - type: 'null'
+          title: Image Size
+          description: The height and the width to which an image is brought.
+        truncate:
+          type: boolean
+          title: Truncate
+          description: Whether a longer text is cut, for a request that does not say.
+          default: false
+        pooling:
+          anyOf:
+          - type: string
+          - type: 'null'
+          title: Pooling
+          description: Null if the model gives one row for each text itself.
+        normalized:
+          type: boolean
+          title: Normalized
+          default: false
+        function:
+          anyOf:
+          - type: string
+            enum:
+            - softmax
+            - sigmoid
+            - none
+          - type: 'null'
+          title: Function
+          description: What makes a classifier's scores of its logits.
+        labels:
+          items:
+            type: string
+          type: array
+          title: Labels
+          default: []
+        entailment:
+          anyOf:
+          - type: integer
+          - type: 'null'
+          title: Entailment
+          description: Which of the labels says that one text follows from another. Such a model can take a request's
+            own labels.
+        logits:
+          anyOf:
+          - type: string
+          - type: 'null'
+          title: Logits
+          description: The model's own output that holds them.
+        token_vectors:
+          anyOf:
+          - type: string
+          - type: 'null'
+          title: Token Vectors
+          description: Likewise.
+        prompts:
+          additionalProperties:
+            type: string
+          type: object
+          title: Prompts
+          default: {}
+        default_prompt_name:
+          anyOf:
+          - type: string
+          - type: 'null'
+          title: Default Prompt Name
+        tensor_accuracy:
+          additionalProperties:
+            $ref: '#/components/schemas/OutputAccuracy'
+          type: object
+          title: Tensor Accuracy
+          description: The errors of the model's own outputs, which tensor requests get.
+          default: {}
+      type: object
+      required:
+      - tasks
+      - output
+      - size
+      title: TaskInfo
+      description: What a network that was built with its model's folder does with a text or an image.
+    TaskList:
+      properties:
+        precisions:
+          items:
+            $ref: '#/components/schemas/ListedPrecision'
+          type: array
+          title: Precisions
+        tasks:
+          items:
+            $ref: '#/components/schemas/ListedTask'
+          type: array
+          title: Tasks
+      type: object
+      required:
+      - precisions
+      - tasks
+      title: TaskList
+    TeiEmbedRequest:
+      additionalProperties: false
+      properties:
+        model:
+          anyOf:
+          - type: string
+          - type: 'null'
+          default: null
+          description: An id, a name or `name:version`. By default, the only named network with the task, or the
+            server's default.
+          title: Model
+        layers:
+          default: false
+          description: Whether to list the layers that ran.
+          title: Layers
+          type: boolean
+        timeout_ms:
+          anyOf:
+          - exclusiveMinimum: 0
+            type: number
+          - type: 'null'
+          default: null
+          description: A deadline sooner than the server's own.
+          title: Timeout Ms
+        truncate:
+          anyOf:
+          - type: boolean
+          - type: 'null'
+          default: null
+          description: By default the upload's option `truncate` decides.
+          title: Truncate
+        truncation_direction:
+          anyOf:
+          - enum:
+            - left
+            - right
+            type: string
+          - type: 'null'
+          default: null
+          title: Truncation Direction
+        parameters:
+          anyOf:
+          - additionalProperties: true
+            type: object
+          - type: 'null'
+          default: null
+          description: huggingface_hub sends its arguments here. They count as the request's own fields.
+          title: Parameters
+        inputs:
+          anyOf:
+          - type: string
+          - items:
+              type: string
+            type: array
+          title: Inputs
+        prompt_name:
+          anyOf:
+          - type: string
+          - type: 'null'
+          default: null
+          title: Prompt Name
+        normalize:
+          default: true
+          title: Normalize
+          type: boolean
+        dimensions:
+          anyOf:
+          - exclusiveMinimum: 0
+            type: integer
+          - type: 'null'
+          default: null
+          title: Dimensions
+      required:
+      - inputs
+      title: TeiEmbedRequest
+      type: object
+    TeiInfo:
+      properties:
+        model_id:
+          type: string
+          title: Model Id
+        model_sha:
+          type: string
+          title: Model Sha
+          description: The network's id.
+        model_dtype:
+          type: string
+          title: Model Dtype
+        model_type:
+          additionalProperties:
+            additionalProperties: true
+            type: object
+          type: object
+          title: Model Type
+        max_concurrent_requests:
+          type: integer
+          title: Max Concurrent Requests
+        max_input_length:
+          anyOf:
+          - type: integer
+          - type: 'null'
+          title: Max Input Length
+        max_batch_tokens:
+          type: integer
+          title: Max Batch Tokens
+        max_client_batch_size:
+          type: integer
+          title: Max Client Batch Size
+        auto_truncate:
+          type: boolean
+          title: Auto Truncate
+        version:
+          type: string
+          title: Version
+      type: object
+      required:
+      - model_id
+      - model_sha
+      - model_dtype
+      - model_type
+      - max_concurrent_requests
+      - max_input_length
+      - max_batch_tokens
+      - max_client_batch_size
+      - auto_truncate
+      - version
+      title: TeiInfo
+    TeiPredictRequest:
+      additionalProperties: false
+      properties:
+        model:
+          anyOf:
+          - type: string
+          - type: 'null'
+          default: null
+          description: An id, a name or `name:version`. By default, the only named network with the task, or the
+            server's default.
+          title: Model
+        layers:
+          default: false
+          description: Whether to list the layers that ran.
+          title: Layers
+          type: boolean
+        timeout_ms:
+          anyOf:
+          - exclusiveMinimum: 0
+            type: number
+          - type: 'null'
+          default: null
+          description: A deadline sooner than the server's own.
+          title: Timeout Ms
+        truncate:
+          anyOf:
+          - type: boolean
+          - type: 'null'
+          default: null
+          description: By default the upload's option `truncate` decides.
+          title: Truncate
+        truncation_direction:
+          anyOf:
+          - enum:
+            - left
+            - right
+            type: string
+          - type: 'null'
+          default: null
+          title: Truncation Direction
+        parameters:
+          anyOf:
+          - additionalProperties: true
+            type: object
+          - type: 'null'
+          default: null
+          description: huggingface_hub sends its arguments here. They count as the request's own fields.
+          title: Parameters
+        inputs:
+          anyOf:
+          - type: string
+          - items:
+              type: string
+            type: array
+          - items:
+              items:
+                type: string
+              type: array
+            type: array
+          description: A text, a list of two that is a pair, or a list of lists of one or two.
+          title: Inputs
+        raw_scores:
+          default: false
+          title: Raw Scores
+          type: boolean
+        top_k:
+          anyOf:
+          - exclusiveMinimum: 0
+            type: integer
+          - type: 'null'
+          default: null
+          title: Top K
+      required:
+      - inputs
+      title: TeiPredictRequest
+      type: object
+    TeiPrediction:
+      properties:
+        label:
+          type: string
+          title: Label
+        score:
+          anyOf:
+          - type: number
+          - type: 'null'
+          title: Score
+      type: object
+      required:
+      - label
+      - score
+      title: TeiPrediction
+    TeiProblem:
+      properties:
+        error:
+          type: string
+          title: Error
+        error_type:
+          type: string
+          enum:
+          - Validation
+          - Overloaded
+          - Backend
+          title: Error Type
+        code:
+          type: string
+          title: Code
+      type: object
+      required:
+      - error
+      - error_type
+      - code
+      title: TeiProblem
+    TeiRank:
+      properties:
+        index:
+          type: integer
+          title: Index
+        score:
+          anyOf:
+          - type: number
+          - type: 'null'
+          title: Score
+        text:
+          anyOf:
+          - type: string
+          - type: 'null'
+          title: Text
+      type: object
+      required:
+      - index
+      - score
+      title: TeiRank
+    TeiRerankRequest:
+      additionalProperties: false
+      properties:
+        model:
+          anyOf:
+          - type: string
+          - type: 'null'
+          default: null
+          description: An id, a name or `name:version`. By default, the only named network with the task, or the
+            server's default.
+          title: Model
+        layers:
+          default: false
+          description: Whether to list the layers that ran.
+          title: Layers
+          type: boolean
+        timeout_ms:
+          anyOf:
+          - exclusiveMinimum: 0
+            type: number
+          - type: 'null'
+          default: null
+          description: A deadline sooner than the server's own.
+          title: Timeout Ms
+        truncate:
+          anyOf:
+          - type: boolean
+          - type: 'null'
+          default: null
+          description: By default the upload's option `truncate` decides.
+          title: Truncate
+        truncation_direction:
+          anyOf:
+          - enum:
+            - left
+            - right
+            type: string
+          - type: 'null'
+          default: null
+          title: Truncation Direction
+        parameters:
+          anyOf:
+          - additionalProperties: true
+            type: object
+          - type: 'null'
+          default: null
+          description: huggingface_hub sends its arguments here. They count as the request's own fields.
+          title: Parameters
+        query:
+          title: Query
+          type: string
+        texts:
+          items:
+            type: string
+          title: Texts
+          type: array
+        raw_scores:
+          default: false
+          title: Raw Scores
+          type: boolean
+        return_text:
+          default: false
+          title: Return Text
+          type: boolean
+      required:
+      - query
+      - texts
+      title: TeiRerankRequest
+      type: object
+    TeiSimilarityRequest:
+      additionalProperties: false
+      properties:
+        model:
+          anyOf:
+          - type: string
+          - type: 'null'
+          default: null
+          description: An id, a name or `name:version`. By default, the only named network with the task, or the
+            server's default.
+          title: Model
+        layers:
+          default: false
+          description: Whether to list the layers that ran.
+          title: Layers
+          type: boolean
+        timeout_ms:
+          anyOf:
+          - exclusiveMinimum: 0
+            type: number
+          - type: 'null'
+          default: null
+          description: A deadline sooner than the server's own.
+          title: Timeout Ms
+        truncate:
+          anyOf:
+          - type: boolean
+          - type: 'null'
+          default: null
+          description: By default the upload's option `truncate` decides.
+          title: Truncate
+        truncation_direction:
+          anyOf:
+          - enum:
+            - left
+            - right
+            type: string
+          - type: 'null'
+          default: null
+          title: Truncation Direction
+        parameters:
+          anyOf:
+          - additionalProperties: true
+            type: object
+          - type: 'null'
+          default: null
+          description: huggingface_hub sends its arguments here. They count as the request's own fields.
+          title: Parameters
+        inputs:
+          additionalProperties:
+            anyOf:
+            - type: string
+            - items:
+                type: string
+              type: array
+          description: '`source_sentence` and `sentences`.'
+          title: Inputs
+          type: object
+        prompt_name:
+          anyOf:
+          - type: string
+          - type: 'null'
+          default: null
+          title: Prompt Name
+      required:
+      - inputs
+      title: TeiSimilarityRequest
+      type: object
+    TeiSparseValue:
+      properties:
+        index:
+          type: integer
+          title: Index
+        value:
+          anyOf:
+          - type: number
+          - type: 'null'
+          title: Value
+      type: object
+      required:
+      - index
+      - value
+      title: TeiSparseValue
+    TeiTextsRequest:
+      additionalProperties: false
+      properties:
+        model:
+          anyOf:
+          - type: string
+          - type: 'null'
+          default: null
+          description: An id, a name or `name:version`. By default, the only named network with the task, or the
+            server's default.
+          title: Model
+        layers:
+          default: false
+          description: Whether to list the layers that ran.
+          title: Layers
+          type: boolean
+        timeout_ms:
+          anyOf:
+          - exclusiveMinimum: 0
+            type: number
+          - type: 'null'
+          default: null
+          description: A deadline sooner than the server's own.
+          title: Timeout Ms
+        truncate:
+          anyOf:
+          - type: boolean
+          - type: 'null'
+          default: null
+          description: By default the upload's option `truncate` decides.
+          title: Truncate
+        truncation_direction:
+          anyOf:
+          - enum:
+            - left
+            - right
+            type: string
+          - type: 'null'
+          default: null
+          title: Truncation Direction
+        parameters:
+          anyOf:
+          - additionalProperties: true
+            type: object
+          - type: 'null'
+          default: null
+          description: huggingface_hub sends its arguments here. They count as the request's own fields.
+          title: Parameters
+        inputs:
+          anyOf:
+          - type: string
+          - items:
+              type: string
+            type: array
+          title: Inputs
+        prompt_name:
+          anyOf:
+          - type: string
+          - type: 'null'
+          default: null
+          title: Prompt Name
+      required:
+      - inputs
+      title: TeiTextsRequest
+      type: object
+    TeiToken:
+      properties:
+        id:
+          type: integer
+          title: Id
+        text:
+          type: string
+          title: Text
+        special:
+          type: boolean
+          title: Special
+        start:
+          anyOf:
+          - type: integer
+          - type: 'null'
+          title: Start
+          description: In bytes of UTF-8, counting the prompt.
+        stop:
+          anyOf:
+          - type: integer
+          - type: 'null'
+          title: Stop
+      type: object
+      required:
+      - id
+      - text
+      - special
+      - start
+      - stop
+      title: TeiToken
+    TeiTokenizeRequest:
+      additionalProperties: false
+      properties:
+        model:
+          anyOf:
+          - type: string
+          - type: 'null'
+          default: null
+          description: An id, a name or `name:version`. By default, the only named network with the task, or the
+            server's default.
+          title: Model
+        layers:
+          default: false
+          description: Whether to list the layers that ran.
+          title: Layers
+          type: boolean
+        timeout_ms:
+          anyOf:
+          - exclusiveMinimum: 0
+            type: number
+          - type: 'null'
+          default: null
+          description: A deadline sooner than the server's own.
+          title: Timeout Ms
+        truncate:
+          anyOf:
+          - type: boolean
+          - type: 'null'
+          default: null
+          description: By default the upload's option `truncate` decides.
+          title: Truncate
+        truncation_direction:
+          anyOf:
+          - enum:
+            - left
+            - right
+            type: string
+          - type: 'null'
+          default: null
+          title: Truncation Direction
+        parameters:
+          anyOf:
+          - additionalProperties: true
+            type: object
+          - type: 'null'
+          default: null
+          description: huggingface_hub sends its arguments here. They count as the request's own fields.
+          title: Parameters
+        inputs:
+          anyOf:
+          - type: string
+          - items:
+              type: string
+            type: array
+          title: Inputs
+        prompt_name:
+          anyOf:
+          - type: string
+          - type: 'null'
+          default: null
+          title: Prompt Name
+        add_special_tokens:
+          default: true
+          title: Add Special Tokens
+          type: boolean
+      required:
+      - inputs
+      title: TeiTokenizeRequest
+      type: object
     Tensor:
       properties:
         dtype:
@@ -4914,87 +7518,19 @@ components:
           - type: 'null'
           title: Signature Name
           description: What a TFLite model's signature calls it. A request may use this in place of `name`.
+        default:
+          anyOf:
+          - type: string
+            const: zeros
+          - type: 'null'
+          title: Default
+          description: Given for an input that a request may leave out, such as the state at the start of a sequence.
       type: object
       required:
       - name
       - dtype
       - shape
       title: TensorInfo
-    TextInfo:
-      properties:
-        tasks:
-          items:
-            type: string
-            enum:
-            - embed
-            - rerank
-            - classify
-          type: array
-          title: Tasks
-        output:
-          type: string
-          title: Output
-          description: The name of a text's answer in `accuracy.outputs`.
-        size:
-          type: integer
-          title: Size
-          description: How many numbers an answer has.
-        max_tokens:
-          type: integer
-          title: Max Tokens
-          description: Special tokens count too.
-        pooling:
-          anyOf:
-          - type: string
-          - type: 'null'
-          title: Pooling
-          description: Null if the model gives one row for each text itself.
-        normalized:
-          type: boolean
-          title: Normalized
-          default: false
-        function:
-          anyOf:
-          - type: string
-            enum:
-            - softmax
-            - sigmoid
-            - none
-          - type: 'null'
-          title: Function
-          description: What makes a classifier's scores of its logits.
-        labels:
-          items:
-            type: string
-          type: array
-          title: Labels
-          default: []
-        prompts:
-          additionalProperties:
-            type: string
-          type: object
-          title: Prompts
-          default: {}
-        default_prompt_name:
-          anyOf:
-          - type: string
-          - type: 'null'
-          title: Default Prompt Name
-        tensor_accuracy:
-          additionalProperties:
-            $ref: '#/components/schemas/OutputAccuracy'
-          type: object
-          title: Tensor Accuracy
-          description: The errors of the model's own outputs, which tensor requests get. No budget applies to them.
-          default: {}
-      type: object
-      required:
-      - tasks
-      - output
-      - size
-      - max_tokens
-      title: TextInfo
-      description: What a network that was built with its model's folder does with a text.
     Timing:
       properties:
         queue_ms:
@@ -5014,6 +7550,128 @@ components:
       - compute_ms
       - batch_size
       title: Timing
+    TokenVectorsOfText:
+      properties:
+        index:
+          type: integer
+          title: Index
+        vectors:
+          items:
+            items:
+              anyOf:
+              - type: number
+              - type: 'null'
+            type: array
+          type: array
+          title: Vectors
+          description: Special tokens and the prompt's have theirs too.
+      type: object
+      required:
+      - index
+      - vectors
+      title: TokenVectorsOfText
+    TokenVectorsReply:
+      properties:
+        model:
+          type: string
+          title: Model
+        network_id:
+          type: string
+          title: Network Id
+        usage:
+          $ref: '#/components/schemas/Usage'
+        timing:
+          $ref: '#/components/schemas/Timing'
+          description: '`compute_ms` adds up the request''s runs, divided by how many ran side by side.'
+        layers:
+          items:
+            $ref: '#/components/schemas/LayerRun'
+          type: array
+          title: Layers
+          description: 'Present if the request said `"layers": true`.'
+        warnings:
+          items:
+            type: string
+          type: array
+          title: Warnings
+        data:
+          items:
+            $ref: '#/components/schemas/TokenVectorsOfText'
+          type: array
+          title: Data
+      type: object
+      required:
+      - model
+      - network_id
+      - usage
+      - timing
+      - warnings
+      - data
+      title: TokenVectorsReply
+    TokenVectorsRequest:
+      additionalProperties: false
+      properties:
+        model:
+          anyOf:
+          - type: string
+          - type: 'null'
+          default: null
+          description: An id, a name or `name:version`. By default, the only named network with the task, or the
+            server's default.
+          title: Model
+        layers:
+          default: false
+          description: Whether to list the layers that ran.
+          title: Layers
+          type: boolean
+        timeout_ms:
+          anyOf:
+          - exclusiveMinimum: 0
+            type: number
+          - type: 'null'
+          default: null
+          description: A deadline sooner than the server's own.
+          title: Timeout Ms
+        truncate:
+          anyOf:
+          - type: boolean
+          - type: 'null'
+          default: null
+          description: 'Whether a text that is too long is cut. Otherwise it is refused, or for reranking scored
+            in windows.
+
+
+            By default the upload''s option `truncate` decides.'
+          title: Truncate
+        truncation_direction:
+          anyOf:
+          - enum:
+            - left
+            - right
+            type: string
+          - type: 'null'
+          default: null
+          description: Which end is cut off. By default, the one that the model's folder names.
+          title: Truncation Direction
+        input:
+          anyOf:
+          - type: string
+          - items:
+              type: string
+            type: array
+          description: A text, or several. Token ids are refused.
+          title: Input
+        prompt_name:
+          anyOf:
+          - type: string
+          - type: 'null'
+          default: null
+          description: Which of the model's prompts goes before each text.
+          title: Prompt Name
+      required:
+      - input
+      title: TokenVectorsRequest
+      type: object
     Traffic:
       properties:
         time:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Coroutine
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from service.builds.builder import Builder
 from service.builds.jobs import Jobs
 from service.builds.processes import ChildProcesses
 from service.catalog.registry import Registry
-from service.errors import StoreUnavailable, as_problem
+from service.errors import NotFound, Overloaded, StoreUnavailable, as_problem
 from service.monitoring.metrics import Metrics
 from service.monitoring.traffic import RecentTraffic
 from service.networks import Networks
@@ -21,9 +22,12 @@ from service.serving.inference import Inference
 from service.serving.pool import NetworkPool
 from service.serving.rollover import Rollover
 from service.settings import Settings
+from service.startup.entries import read_entries
+from service.startup.publishing import Publisher
 from service.storage.bucket import BucketObjects
 from service.storage.cache import Cache
 from service.storage.objects import FolderObjects, Objects
+from service.storage.records import UnreadableDocument
 from service.storage.store import Store
 from service.storage.threads import in_store_thread
 from service.storage.workspace import Workspace
@@ -65,7 +69,11 @@ class Service:
         self.rollover = Rollover(self.networks, self.registry, self.pool)
         self.jobs = Jobs(self.store)
         self.store_problem: str | None = None
-        self.preloading = dict.fromkeys(settings.preload, "it is loading")
+        self._entries = {entry.name: entry for entry in read_entries(settings)}
+        self._publisher = Publisher(settings, self.networks, self.workspace, asyncio.Lock())
+        self.preloading = dict.fromkeys([*settings.preload, *self._entries], "it is loading")
+        self.start_failure: str | None = None
+        """Why the server can never be ready, and so must end."""
         self._drain_until: float | None = None
         self._list_backends = cache(engine.list_backends)
         self._chores: set[asyncio.Task[None]] = set()
@@ -156,22 +164,45 @@ class Service:
             try:
                 await in_store_thread(self.store.sweep)
                 await asyncio.to_thread(self.workspace.sweep)
+                await self._sweep_cache()
             except Exception as error:
                 log.warning("the sweep failed: %s", as_problem(error).error)
             await asyncio.sleep(_SWEEP_EVERY_SECONDS)
 
+    async def _sweep_cache(self) -> None:
+        """Drops the builds of networks that were deleted while this server was down, or as it died."""
+        for network_id in await asyncio.to_thread(self.cache.network_ids) - self.registry.network_ids():
+            with suppress(UnreadableDocument):
+                if await in_store_thread(self.registry.reload, network_id) is None:
+                    await self.networks.forget(network_id)
+
     async def _preload(self, ref: str) -> None:
-        pause = self.settings.store_poll_seconds
+        pause, entry = self.settings.store_poll_seconds, self._entries.get(ref)
+
+        def tell(state: str) -> None:
+            if state != self.preloading[ref]:
+                self.preloading[ref] = state
+                log.info("%s: %s", ref, state)
+
         while True:
             try:
+                if entry:
+                    await self._publisher.publish(entry, tell)
+                    tell("it is loading")
                 await self.pool.load((await self.rollover.resolve(ref)).record)
             except Exception as error:
-                self.preloading[ref] = as_problem(error).error
+                problem = as_problem(error)
+                # Another server may yet publish what this one is to preload.
+                if problem.code not in (Overloaded.code, StoreUnavailable.code, NotFound.code):
+                    self.start_failure = f"{entry.label if entry else f'--preload {ref}'}: {problem.error}"
+                    return
+                self.preloading[ref] = problem.error
                 log.warning("cannot preload %s yet: %s", ref, self.preloading[ref])
                 await asyncio.sleep(pause)
                 pause = min(pause * 1.5, _LONGEST_PRELOAD_PAUSE_SECONDS)
             else:
                 del self.preloading[ref]
+                log.info("%s is ready", ref)
                 return
 
 

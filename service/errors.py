@@ -14,6 +14,10 @@ INTERNAL_ERROR = "internal_error"
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
+class CannotStart(Exception):
+    """The operator must change something."""
+
+
 class ServiceError(Exception):
     code: ClassVar[str]
 
@@ -36,6 +40,12 @@ class NotFound(ServiceError):
 
 class InUse(ServiceError):
     code = "in_use"
+
+
+class MeaningChanged(ServiceError):
+    """A name would come to stand for another task, or for vectors that do not compare with its earlier ones."""
+
+    code = "meaning_changed"
 
 
 class Overloaded(ServiceError):

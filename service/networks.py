@@ -2,32 +2,33 @@
 
 import asyncio
 import zipfile
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
-from typing import Any, TypeVar
+from pathlib import Path, PurePath
+from typing import Any
 
 import engine
 from service.builds.builder import Builder, Built
 from service.builds.candidates import Question
 from service.builds.comparison import compare
+from service.builds.editions import identify
 from service.builds.flights import STORING
 from service.builds.processes import ChildProcesses, Progress
 from service.builds.speed import read_note
 from service.builds.tasks import BUILT_FOLDER, EXPORT_FOLDER, Export
 from service.builds.uploads import Upload
-from service.catalog.refs import is_network_id
+from service.catalog.refs import is_network_id, parse_name_ref
 from service.catalog.registry import Registry, Target
-from service.errors import MalformedRequest, NotFound, Reported, StoreUnavailable, quoted
+from service.errors import MalformedRequest, NotFound, StoreUnavailable, quoted
+from service.naming import Naming
 from service.serving.pool import NetworkPool
 from service.storage.cache import Cache
-from service.storage.records import Record, network_id, now, source_id, text_suffix
+from service.storage.records import Record, network_id, now, source_id
 from service.storage.store import Store
 from service.storage.threads import in_store_thread
 from service.wire.schemas import Comparison, Network, NetworkEntry, NetworkPage
-
-_Used = TypeVar("_Used")
 
 
 @dataclass
@@ -54,7 +55,7 @@ class Networks:
         return (await in_store_thread(self.registry.find, target.record.network_id)).record
 
     async def optimize(self, upload: Upload, progress: Progress | None = None) -> Network:
-        wanted = network_id(upload.files, upload.options.changed())
+        wanted = await identify(self.builder, upload)
         try:
             return await self._build_and_publish(wanted, upload, progress)
         except NotFound:
@@ -65,6 +66,42 @@ class Networks:
         findings = await compare(self.builder, upload, question, progress)
         winner = replace(upload, options=findings.winner.options)
         return findings.document(await (self.optimize if question.stores_winner else self._preview)(winner))
+
+    async def publish(self, ref: str, name: str, replaces: bool) -> Network:
+        built = await self.built(record := await self.current(ref))
+        return self._document(await self._publish(record, built, name, replaces, None), built)
+
+    async def default_for(self, task: str | None, modality: str, preferred: str | None) -> str:
+        """The name for a request that gives none. With no `task`, any will do."""
+        names = []
+        for name in self.registry.names():
+            with suppress(NotFound, StoreUnavailable):
+                record = self.registry.resolve(name).record
+                if (
+                    record.has_tasks
+                    and record.modality == modality
+                    and task in (None, *await self._tasks(record))
+                ):
+                    names.append(name)
+        if preferred and (preferred.partition(":")[0] in names or not names):
+            return preferred
+        if len(names) == 1:
+            return names[0]
+        does = f"can {task} {modality}s" if task else "takes texts"
+        if not names:
+            raise NotFound(
+                f'the request has no "model", and no named network {does}. Publish one under a name.'
+            )
+        raise MalformedRequest(
+            f'the request has no "model", and each of {", ".join(map(quoted, names[:10]))} {does}. '
+            "Name one, or start the server with --default-model."
+        )
+
+    async def _tasks(self, record: Record) -> list[str]:
+        if record.tasks is not None:
+            return record.tasks
+        info = (await self.built(record)).description.task
+        return info.tasks if info else []
 
     async def describe(self, ref: str) -> Network:
         target = await self.resolve(ref)
@@ -90,13 +127,13 @@ class Networks:
     async def example_inputs(self, record: Record) -> dict[str, Any] | None:
         """Read from the cache: looking at a network must not take memory from those that are serving."""
         read = partial(engine.read_example_inputs, self.cache.folder(record.network_id))
-        return await self._with_cache_entry(record, partial(asyncio.to_thread, read))
+        return await self.builder.with_cache_entry(record, partial(asyncio.to_thread, read))
 
     async def export(self, ref: str, folder: Path) -> Path:
         """Writes model.onnx under `folder`; or model.zip, if the model needs external data."""
         record = (await self.resolve(ref)).record
         work = Export(cache_entry=self.cache.folder(record.network_id))
-        await self._with_cache_entry(record, partial(self.processes.run, folder, work))
+        await self.builder.with_cache_entry(record, partial(self.processes.run, folder, work))
         return next((folder / EXPORT_FOLDER).iterdir())
 
     async def export_samples(self, ref: str, folder: Path) -> Path:
@@ -107,17 +144,26 @@ class Networks:
             with zipfile.ZipFile(path := folder / "samples.zip", "w") as archive:
                 for index, sample in enumerate(self.store.fetch_samples(record, folder)):
                     with sample.open("rb") as file:
-                        suffix = ".npz" if file.read(2) == b"PK" else ".npy"
-                    as_texts = record.files.text and text_suffix(record.files.samples[index])
-                    archive.write(sample, f"{index}{as_texts or suffix}")
+                        start = file.read(4)
+                    own = PurePath(record.files.samples[index].name).suffix.lower()
+                    suffix = {b"PK\x03\x04": ".npz", b"\x93NUM": ".npy"}.get(
+                        start, own if own[1:].isalnum() else ""
+                    )
+                    archive.write(sample, f"{index}{suffix}")
             return path
 
         return await in_store_thread(write)
 
-    async def delete(self, ref: str, retiring: Collection[str] = ()) -> None:
+    async def delete(self, ref: str, retiring: Collection[str] = (), replaces: bool = False) -> None:
+        if retiring and not is_network_id(ref):
+            raise MalformedRequest(f'"retire" goes with a network id, and {quoted(ref)} is not one.')
+        versions = [
+            parse_name_ref(each) for each in (retiring if is_network_id(ref) else [ref]) if ":" in each
+        ]
+        for name in () if replaces else {version.name for version in versions}:
+            numbers = [version.version or 0 for version in versions if version.name == name]
+            await Naming(self.builder).check_retiring(name, numbers)
         if not is_network_id(ref):
-            if retiring:
-                raise MalformedRequest(f'"retire" goes with a network id, and {quoted(ref)} is not one.')
             await in_store_thread(self.registry.retire, ref)
             return
         record = await in_store_thread(self.registry.delete, ref, retiring)
@@ -132,33 +178,29 @@ class Networks:
         if deleted_id not in self.registry.network_ids():
             await asyncio.to_thread(self.cache.discard, deleted_id)
 
-    async def _with_cache_entry(self, record: Record, use: Callable[[], Awaitable[_Used]]) -> _Used:
-        await self.builder.ensure(record.network_id, record)
-        try:
-            return await use()
-        except (Reported, engine.DamagedNetwork) as error:
-            if error.code != engine.DamagedNetwork.code:
-                raise
-        await asyncio.to_thread(self.cache.discard_damaged, record.network_id)
-        await self.builder.ensure(record.network_id, record)
-        return await use()
-
     async def _build_and_publish(self, wanted: str, upload: Upload, progress: Progress | None) -> Network:
         built = await self.builder.ensure(wanted, upload, progress)
         target = self.registry.resolve(wanted)
-        if (name := upload.name) is not None:
-            has_room = self.pool.has_room_for(built.description.summary.weight_bytes_after)
-            if has_room and self._is_serving(name) and wanted not in self.pool.loaded():
-                await self.pool.load(target.record)  # Load fully, then swap: live traffic never waits.
-            if progress is not None:
-                progress(STORING, 0)
-            target = await in_store_thread(self.registry.publish, name, wanted)
+        if upload.name is not None:
+            target = await self._publish(target.record, built, upload.name, upload.replaces, progress)
         network = self._document(target, built)
         if upload.files.outside and upload.origin is None:
             return network.model_copy(
                 update={"warnings": [*network.warnings, _outside_warning(upload, target)]}
             )
         return network
+
+    async def _publish(
+        self, record: Record, built: Built, name: str, replaces: bool, progress: Progress | None
+    ) -> Target:
+        async def prepare() -> None:
+            has_room = self.pool.has_room_for(built.description.summary.weight_bytes_after)
+            if has_room and self._is_serving(name) and record.network_id not in self.pool.loaded():
+                await self.pool.load(record)  # Load fully, then swap: live traffic never waits.
+            if progress is not None:
+                progress(STORING, 0)
+
+        return await Naming(self.builder).publish(name, record, replaces, prepare)
 
     async def _preview(self, upload: Upload) -> Network:
         """Describes the build in the upload's folder, and stores nothing."""
@@ -206,6 +248,7 @@ class Networks:
             speed=built.note.speed,
             batching=description.batching,
             text=description.text,
+            image=None if description.text else description.task,
             warnings=[*description.warnings, *built.note.warnings],
         )
 

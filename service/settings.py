@@ -105,13 +105,23 @@ class Settings(BaseSettings):
     """Disk space for built networks."""
     threads: PositiveInt | None = None
     """Threads of one run. By default, the CPUs that affinity and the cgroup's quota allow."""
+    model: Names = []
+    """[NAME=]SOURCE: a file, a folder or hf://OWNER/NAME to fetch, build and publish at start. Repeatable."""
+    models: Path | None = None
+    """A YAML file that lists such models, each with `name`, `source`, `options`, `samples` and `file`."""
+    precision: str = "fp32"
+    """For those of them that name none: fp32, fp16, bf16, int8 and so on, or auto, which compares."""
     preload: Names = []
     """Networks to load at start. /health/ready is 503 until they are."""
+    default_model: str | None = None
+    """The name for requests that give none, where several networks do their task."""
 
     api_keys: Keys = []
     """Keys that may do everything."""
     infer_keys: Keys = []
     """Keys for inference, metadata and metrics."""
+    keys_dir: Path | None = None
+    """Folder in which the server makes and keeps keys: infer-key, and api-key unless --api-keys is given."""
     allow_anonymous: bool = False
     """Listen beyond loopback although there are no keys."""
     allowed_hosts: Names = []
@@ -145,9 +155,15 @@ class Settings(BaseSettings):
     max_body_bytes: Bytes = Field(default_factory=lambda: _memory_defaults().body)
     """A request body other than an upload, after inflating. By default 256MiB, or less in a small container."""
     max_text_bytes: Bytes = 8 * MIB
-    """The body of a request for embeddings, reranking or classification."""
+    """The body of a request with texts."""
     max_texts: PositiveInt = 2048
     """Texts of such a request."""
+    max_image_bytes: Bytes = 64 * MIB
+    """The body of a request with images."""
+    max_images: PositiveInt = 256
+    """Images of such a request."""
+    max_image_pixels: PositiveInt = 50_000_000
+    """Pixels of one image, as its header gives them."""
     max_buffered_bytes: Bytes = Field(default_factory=lambda: _memory_defaults().bodies)
     """The bodies of all requests in progress, uploads aside. By default 1GiB, or less in a container."""
     max_json_depth: Annotated[int, Field(ge=8, le=256)] = 64
@@ -187,7 +203,7 @@ class Settings(BaseSettings):
 
     @property
     def has_keys(self) -> bool:
-        return bool(self.api_keys or self.infer_keys)
+        return bool(self.api_keys or self.infer_keys or self.keys_dir)
 
     @property
     def all_builds_bytes(self) -> int:

@@ -1,5 +1,5 @@
 # Narrowcast as a custom predictor that speaks the Open Inference Protocol. It serves every network in the
-# bucket, at /v2/models/{name}/infer. Publish "minilm" first: no replica is ready until it has loaded that.
+# bucket, at /v2/models/{name}/infer. No replica is ready until it has published and loaded "minilm".
 apiVersion: serving.kserve.io/v1beta1
 kind: InferenceService
 metadata:
@@ -21,7 +21,8 @@ spec:
           - {name: PROTOCOL, value: v2}
           - {name: AWS_REGION, value: us-east-1}
           - {name: NARROWCAST_STORE, value: "s3://your-bucket/narrowcast"}
-          - {name: NARROWCAST_PRELOAD, value: minilm}
+          - {name: NARROWCAST_MODEL, value: "minilm=hf://Xenova/all-MiniLM-L6-v2"}
+          - {name: NARROWCAST_PRECISION, value: int8}
           # These fit the volume below. The limits on memory follow from the container's.
           - {name: NARROWCAST_CACHE_BYTES, value: 4GiB}
           - {name: NARROWCAST_MAX_UPLOADS, value: "2"}

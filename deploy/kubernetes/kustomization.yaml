@@ -14,5 +14,6 @@ configMapGenerator:
     literals:
       - NARROWCAST_STORE=s3://your-bucket/narrowcast
       - AWS_REGION=us-east-1
-      # Name the networks that a new replica must have loaded before it takes traffic.
-      - NARROWCAST_PRELOAD=
+      # The first replica fetches these, and the others find them in the bucket. None takes traffic before they answer.
+      - NARROWCAST_MODEL=minilm=hf://Xenova/all-MiniLM-L6-v2
+      - NARROWCAST_PRECISION=int8

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from os import PathLike
-from typing import Any
 
 import numpy as np
 import onnx
@@ -25,24 +24,25 @@ from engine.importers import import_model
 from engine.ir.control_flow import flattened
 from engine.ir.graph import Graph
 from engine.ir.precision import Lowering, is_lowered
+from engine.network import Network
 from engine.options import Options
 from engine.passes.lower import keep_in_float32, lower
 from engine.pipeline.opening import open_and_simplify
+from engine.pipeline.preparation import Samples, extend, read_samples
 from engine.pipeline.shortfall import explain_shortfall
-from engine.pipeline.text_preparation import prepare, read_task
 from engine.pipeline.verification import Verification
 from engine.runtime.alarms import Alarms, floats_in
 from engine.runtime.compiler import Build, reference_build
 from engine.runtime.host import default_threads
-from engine.runtime.network import Network
 from engine.runtime.reach import nan_sources, steers_by_rounded_values
 from engine.runtime.report import summarize
+from engine.saving import Parts
 
 
 def optimize(
     model: str | PathLike[str] | bytes | onnx.ModelProto,
     options: Options | None = None,
-    samples: Sequence[Any] | None = None,
+    samples: Samples | None = None,
     *,
     text: str | PathLike[str] | None = None,
     threads: int | None = None,
@@ -55,7 +55,8 @@ def optimize(
 
     `samples` are realistic requests, on which accuracy is measured. `raised` is an earlier build's
     `accuracy.raised`: those layers are raised again. `progress` is told the stage and the fraction done.
-    `text` is the model's folder, with its tokenizer.json. The network then takes texts, and so do `samples`.
+    `text` is the model's folder, with its tokenizer or preprocessor. The network and `samples` then take texts,
+    or the bytes of image files.
     `edition` is for building a stored network again, by the rules that it was first built by.
     """
     options, threads = Options.model_validate(options or {}), threads or default_threads()
@@ -65,8 +66,9 @@ def optimize(
 
     report("import", 0.0)
     source = import_model(model, limits or ModelLimits(), edition)
-    samples, task = () if samples is None else samples, read_task(source, text, options.pooling)
-    source, feeds = (task.graph, []) if task else (source, check_samples(source, samples))
+    task, about_task = extend(source, text, options, edition)
+    feeds = [] if task else check_samples(source, read_samples(samples, source.inputs, None))
+    source = task.graph if task else source
     outdated = [
         *source.outdated,
         *["how it reads its folder and long texts"] * bool(task and edition == FIRST_EDITION),
@@ -89,11 +91,13 @@ def optimize(
 
     report("reference", 0.4)
     reference = seeded_reference(source, threads).plan
-    texts = task and prepare(task, reference, samples, predictable=predictable)
-    baseline = texts.baseline if texts else take_baseline(source, reference, feeds, predictable=predictable)
+    if task:
+        baseline = task.baseline(reference, samples or (), predictable=predictable)
+    else:
+        baseline = take_baseline(source, reference, feeds, predictable=predictable)
     del reference  # It holds a second copy of the weights.
-    # Made-up tensors are no guide to real ones, but the built-in texts are.
-    is_realistic = bool(feeds or texts)
+    # Made-up tensors are no guide to real ones, but the built-in texts and scenes are.
+    is_realistic = bool(feeds or task)
     baseline = baseline.knowing(graph, has_independent_rows=is_realistic and find_obstacle(graph) is None)
     budget = Budget.of(options.tolerance, as_asked, baseline, is_stored=edition < EDITION)
     calibrates = is_realistic and needs_calibration(as_asked)
@@ -130,6 +134,7 @@ def optimize(
                 "Upload it again for a new one."
                 for rule in outdated
             ),
+            *about_task,
             *policy.warnings,
             *selectors.warnings,
             *build.warnings,
@@ -140,15 +145,11 @@ def optimize(
         ],
     )
     placed = build.placed
+    alarms = _alarms(build, baseline) if options.guard else Alarms()
+    description, encoder = (task.described(description), task.encoder) if task else (description, None)
+    example = baseline.example and {info.name: baseline.example[info.name] for info in description.inputs}
     return Network(
-        texts.described(description) if texts else description,
-        build.plan,
-        lambda: placed,
-        predictable=predictable,
-        alarms=_alarms(build, baseline) if options.guard else Alarms(),
-        threads=threads,
-        example=baseline.example,
-        text=texts.model if texts else None,
+        Parts(description, build.plan, lambda: placed, alarms, predictable, threads, example, encoder)
     )
 
 

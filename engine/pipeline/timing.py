@@ -14,9 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from engine.errors import InvalidInput
-from engine.pipeline.text_samples import sample_tokens
+from engine.network import Network
 from engine.runtime.host import default_threads
-from engine.runtime.network import Network
 
 Feed = Mapping[str, Any]
 Runner = Callable[[Feed], object]
@@ -108,10 +107,8 @@ def time_networks(
 
 
 def _feeds(network: Network, samples: Sequence[Any]) -> list[Feed]:
-    if samples and (text := network.text):
-        return [
-            text.own_inputs(text.feed([tokens])) for tokens in sample_tokens(text, network.inputs, samples)
-        ]
+    if samples and (encoder := network.encoder):
+        return [encoder.own_feed(item) for item in encoder.sample_items(samples, network.inputs)]
     if samples:
         named = (its if isinstance(its, Mapping) else {network.inputs[0].name: its} for its in samples)
         return [network.check_inputs(sample) for sample in named]

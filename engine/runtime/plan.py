@@ -65,20 +65,16 @@ class Plan:
         ]
 
     def run(self, feed: Mapping[str, Any], run: Run) -> dict[str, Any]:
-        values = {**self._constants, **feed}
-        for stage, releases in zip(self._stages, self._releases, strict=True):
-            outputs = stage.executable([values[tensor] for tensor in stage.inputs], run)
-            values.update(zip(stage.outputs, outputs, strict=True))
-            for tensor in releases:
-                del values[tensor]
-        return self._finish(values, run)
+        return self.run_each([feed], run)[0]
 
     @cached_property
     def packs(self) -> bool:
         return all(isinstance(stage.executable, Packing) for stage in self._stages)
 
-    def run_each(self, feeds: Sequence[Mapping[str, Any]], run: Run) -> list[dict[str, Any]]:
-        """As `run` on each feed, but a stage at a time, so that its backend may pack them."""
+    def run_each(
+        self, feeds: Sequence[Mapping[str, Any]], run: Run, outputs: Sequence[str] | None = None
+    ) -> list[dict[str, Any]]:
+        """A stage at a time, so that its backend may pack the feeds. By default each gets all the `outputs`."""
         tables = [{**self._constants, **feed} for feed in feeds]
         for stage, releases in zip(self._stages, self._releases, strict=True):
             requests = [[values[tensor] for tensor in stage.inputs] for values in tables]
@@ -86,20 +82,20 @@ class Plan:
                 results = stage.executable.run_packed(requests, run)
             else:
                 results = [stage.executable(inputs, run) for inputs in requests]
-            for values, outputs in zip(tables, results, strict=True):
-                values.update(zip(stage.outputs, outputs, strict=True))
+            for values, made in zip(tables, results, strict=True):
+                values.update(zip(stage.outputs, made, strict=True))
                 for tensor in releases:
                     del values[tensor]
-        return [self._finish(values, run) for values in tables]
+        return [self._finish(values, run, outputs) for values in tables]
 
-    def _finish(self, values: Mapping[str, Any], run: Run) -> dict[str, Any]:
+    def _finish(self, values: Mapping[str, Any], run: Run, outputs: Sequence[str] | None) -> dict[str, Any]:
         for tensor, layer in self._watched.items():
             if np.isnan(values[tensor]).any():
                 run.nans.append(layer)
         # The caller owns what it gets, so a weight, its own input and a repeated output are copied.
         results, unclaimed = {}, set(self._computed)
-        for name, tensor in self._results.items():
-            value = values[tensor]
+        for name in outputs or self._results:
+            value = values[tensor := self._results[name]]
             results[name] = value if tensor in unclaimed or value is None else value.copy()
             unclaimed.discard(tensor)
         return results

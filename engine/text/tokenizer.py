@@ -1,22 +1,30 @@
-"""Hugging Face's tokenizer, in versions 0 and 1, with padding off and with truncation done here.
+"""A model's tokenizer, with padding off and with truncation done here.
 
 The library only splits texts. The special tokens around them are read from it once, so that a text's full
 length is known before it is cut, and so that no request changes the tokenizer's settings.
 """
 
+import threading
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import xxhash
 
-from engine.errors import InvalidInput, InvalidModel
+from engine.errors import InvalidInput, InvalidModel, OutOfResources
 from engine.ir.dtypes import Array
 
-# Version 0 keeps a hundred bytes for each token until its batch is released.
-_TEXTS_AT_ONCE = 64
-_CHARACTERS_PER_TOKEN = 16  # Far more than any language needs.
+if TYPE_CHECKING:
+    pass
+
+# BERT's and RoBERTa's are smaller. They load within a tenth of a second, and a child would slow their requests.
+_LARGE_DOCUMENT_BYTES = 1_500_000
 _PROBES = ("a", "b")
+
+_loaded: weakref.WeakValueDictionary[tuple[bytes, bool], "Tokenizer"] = weakref.WeakValueDictionary()
+_loading = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -43,57 +51,70 @@ class Template:
 class Tokenizer:
     """Safe to use from several threads."""
 
-    def __init__(self, document: bytes) -> None:
-        import tokenizers
-
+    def __init__(self, document: Array, *, in_child: bool = False) -> None:
+        """`document` holds the bytes of tokenizer.json."""
+        self.document = document
+        self._in_child = in_child
+        self._restarting = threading.Lock()
         try:
-            loaded: Any = tokenizers.Tokenizer.from_str(document.decode("utf-8-sig"))
-            if hasattr(loaded, "compile"):
-                loaded.padding = loaded.truncation = None
-                loaded = loaded.compile()
-            else:
-                loaded.no_padding()
-                loaded.no_truncation()
-            self._library = loaded
-            self._encode = getattr(loaded, "encode_batch_fast", loaded.encode_batch)
+            self._start()
             self.single, self.pair = self._template(_PROBES[:1]), self._template(_PROBES)
-        except Exception as error:  # Version 0 raises plain Exceptions.
+        except ValueError as error:
             raise InvalidModel(f'"tokenizer.json" cannot be used: {error!s:.200}') from None
+
+    @classmethod
+    def shared(cls, document: Array, *, isolated: bool = False) -> "Tokenizer":
+        """One for all the networks that have this document. If `isolated`, a large one runs in a child process."""
+        in_child = isolated and document.size > _LARGE_DOCUMENT_BYTES
+        key = xxhash.xxh3_128_digest(document.data), in_child
+        with _loading:
+            if (tokenizer := _loaded.get(key)) is None:
+                # A copy, since a mapped one would keep its network's file after that is deleted.
+                tokenizer = _loaded[key] = cls(np.array(document), in_child=in_child)
+            return tokenizer
+
+    @property
+    def memory_bytes(self) -> int:
+        """Measured in a child, and otherwise estimated from the document's size."""
+        return self._splitter.memory_bytes + self.document.size
 
     def split(self, texts: Sequence[str]) -> list[list[int]]:
         """Each text's token ids, without special tokens."""
-        ids: list[list[int]] = []
+        return self.call("split", list(texts)) if texts else []
+
+    def call(self, method: str, argument: object) -> Any:
+        """Any method of `Splitter`."""
+        splitter = self._splitter
         try:
-            for start in range(0, len(texts), _TEXTS_AT_ONCE):
-                batch = list(texts[start : start + _TEXTS_AT_ONCE])
-                ids += [found.ids for found in self._encode(batch, add_special_tokens=False)]
-        except KeyboardInterrupt:
-            raise
-        except BaseException as error:  # A panic in the library is not an Exception.
+            return splitter.call(method, argument)
+        except ValueError as error:
             raise InvalidInput(f"a text cannot be tokenized: {error!s:.200}") from None
-        return ids
+        except (OSError, EOFError):
+            with self._restarting:
+                if self._splitter is splitter:
+                    self._close()
+                    self._start()
+            raise OutOfResources("the tokenizer's process ended, and was started again. Try again.") from None
 
-    def split_enough(self, texts: Sequence[str], kept: int, from_end: bool) -> list[list[int]]:
-        """As `split`, but a very long text is read only until it has given twice the tokens that are `kept`.
+    def _start(self) -> None:
+        from engine.text.splitter import Splitter, SplitterProcess
 
-        The word that is broken off lies far beyond those, so they are the ones that the whole text gives.
-        """
-        ids: dict[int, list[int]] = {}
-        unread, characters = list(range(len(texts))), kept * _CHARACTERS_PER_TOKEN
-        while unread:
-            part = slice(-characters, None) if from_end else slice(characters)
-            ids.update(zip(unread, self.split([texts[index][part] for index in unread]), strict=True))
-            unread = [
-                index for index in unread if len(texts[index]) > characters and len(ids[index]) < 2 * kept
-            ]
-            characters *= 4
-        return list(ids.values())
+        try:
+            kind = SplitterProcess if self._in_child else Splitter
+            self._splitter: Splitter | SplitterProcess = kind(self.document.tobytes())
+        except (OSError, EOFError) as error:
+            cause = str(error) or "it ended while it loaded"
+            raise OutOfResources(
+                f"the tokenizer's process did not start: {cause}. Try again shortly."
+            ) from None
+        # On a thread, since the last network may be dropped by an event loop, and closing takes a while.
+        self._close = weakref.finalize(self, threading.Thread(target=self._splitter.close, daemon=True).start)
+        self._close.atexit = False
 
     def _template(self, probes: tuple[str, ...]) -> Template:
-        [whole] = self._library.encode_batch([probes if len(probes) > 1 else probes[0]])
-        ids, types = whole.ids, whole.type_ids
+        ids, types = self._splitter.call("framed", probes if len(probes) > 1 else probes[0])
         template, position = Template([], [], []), 0
-        for part in self.split(probes):
+        for part in self._splitter.call("split", list(probes)):
             starts = (at for at in range(position, len(ids)) if ids[at : at + len(part)] == part)
             if not part or (start := next(starts, None)) is None:
                 raise ValueError("the places of its special tokens cannot be found.")

@@ -3,11 +3,12 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Container
+from collections.abc import Awaitable, Callable, Container
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import engine
 from service.builds.flights import STORING, Flights, uninterrupted
@@ -16,7 +17,7 @@ from service.builds.speed import SpeedNote, measure_speed, read_note, write_note
 from service.builds.tasks import BUILT_FOLDER, Build
 from service.builds.uploads import Upload
 from service.catalog.registry import Registry
-from service.errors import Overloaded, StorageFull, as_problem
+from service.errors import Overloaded, Reported, StorageFull, as_problem
 from service.monitoring.metrics import Metrics
 from service.settings import Settings
 from service.storage.cache import Cache
@@ -27,6 +28,7 @@ from service.storage.workspace import Workspace, remove_folder
 
 log = logging.getLogger(__name__)
 
+_Used = TypeVar("_Used")
 _BUILD_END, _TIMING_END = 0.88, 0.95  # Of a job's progress; the rest is storing.
 
 
@@ -60,6 +62,18 @@ class Builder:
         )
         built, is_own = await self._flights.join(network_id, work, progress or ignore_progress)
         return replace(built, cached=built.cached or not is_own)
+
+    async def with_cache_entry(self, record: Record, use: Callable[[], Awaitable[_Used]]) -> _Used:
+        """An entry that `use` finds damaged is built again."""
+        await self.ensure(record.network_id, record)
+        try:
+            return await use()
+        except (Reported, engine.DamagedNetwork) as error:
+            if error.code != engine.DamagedNetwork.code:
+                raise
+        await asyncio.to_thread(self.cache.discard_damaged, record.network_id)
+        await self.ensure(record.network_id, record)
+        return await use()
 
     async def settle(self, network_id: str) -> None:
         await self._flights.settle(network_id)
@@ -161,7 +175,8 @@ class Builder:
             )
             if description.accuracy.samples != "none":
                 progress("timing", _BUILD_END)
-                await measure_speed(turn, upload, build_seconds=time.monotonic() - started)
+                edition = record.edition if record else engine.EDITION
+                await measure_speed(turn, upload, edition, build_seconds=time.monotonic() - started)
         return description
 
     def _look_up(self, record: Record) -> Built | None:
@@ -178,6 +193,10 @@ class Builder:
         return replace(found, note=note)
 
     def _store_network(self, network_id: str, upload: Upload, description: engine.Description) -> None:
+        with self.store.changing_files(network_id):
+            self._write_network(network_id, upload, description)
+
+    def _write_network(self, network_id: str, upload: Upload, description: engine.Description) -> None:
         record = Record(
             network_id=network_id,
             created=now(),
@@ -188,6 +207,8 @@ class Builder:
             outputs=description.outputs,
             raised=description.accuracy.raised,
             edition=engine.EDITION,
+            tasks=description.task.tasks if description.task else [],
+            modality=description.task.modality if description.task else "text",
         )
         try:
             self.registry.add(record)

@@ -5,16 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from engine import Accuracy, Description, InvalidInput, InvalidOptions, Options, Timing
+from engine.precisions import PRECISIONS
 from service.wire.schemas import Budget, Goal
 
-DEFAULT_MAX_ERROR = 0.01
+DEFAULT_MAX_ERROR, DEFAULT_SECONDS = 0.01, 3
 LOW_AGREEMENT = 0.9
 # Differences below these are ties even when they are repeatable: they are not worth any accuracy.
 _SAME_SPEED, _SAME_SIZE = 1.02, 1.01
 _WORTH_MORE_TIMING = 1.05
-
-_FP16, _BF16 = {"reduce_fp32_to_fp16": True}, {"reduce_fp32_to_bf16": True}
-_INT8, _HYBRID = {"reduce_fp32_to_int8": True}, {"hybrid_int8": True}
 
 
 @dataclass(frozen=True)
@@ -23,18 +21,27 @@ class Recipe:
     flags: Mapping[str, bool]
     mixes: str | None = None
     """For a mixture, the whole precision that it starts from. The guard widens its layers to meet the budget."""
+    needs: str | None = None
+    """The whole precision that must fit, for its layers to be worth widening to."""
 
 
+_HALVES = [each for each in PRECISIONS if each.half]
 RECIPES = (
     Recipe("float32", {}),
-    Recipe("fp16", _FP16),
-    Recipe("bf16", _BF16),
-    Recipe("hybrid", _HYBRID),
-    Recipe("int8", _INT8),
-    Recipe("fp16 mixture", _FP16, mixes="fp16"),
-    Recipe("bf16 mixture", _BF16, mixes="bf16"),
-    Recipe("int8+fp16 mixture", _INT8 | _FP16, mixes="int8"),
-    Recipe("int8+bf16 mixture", _INT8 | _BF16, mixes="int8"),
+    *(Recipe(each.name, {each.option: True}) for each in PRECISIONS),
+    *(Recipe(f"{each.name} mixture", {each.option: True}, mixes=each.name) for each in _HALVES),
+    *(
+        # The first of the halves is the most exact, so it is tried whatever its own error.
+        Recipe(
+            f"{each.name}+{half.name} mixture",
+            {each.option: True, half.option: True},
+            each.name,
+            half.name if order else None,
+        )
+        for each in PRECISIONS
+        if each.weights and each.is_mixed
+        for order, half in enumerate(_HALVES)
+    ),
 )
 PRECISION_FLAGS = {flag for recipe in RECIPES for flag in recipe.flags}
 # These belong to the precision that a source was built with. Its pins and the like belong to the model.
@@ -99,8 +106,8 @@ def is_worth_trying(recipe: Recipe, earlier: Sequence[Trial]) -> bool:
         return True
     if (whole := by_label[recipe.mixes]).description is None:
         return False
-    if recipe.flags == _INT8 | _BF16 and not by_label["bf16"].fits:
-        return False  # A step to bf16 would not be enough, and fp16 is the more exact.
+    if recipe.needs and not by_label[recipe.needs].fits:
+        return False
     if whole.description.accuracy.raised or not whole.fits:
         return True
     return whole.twin is None and recipe.flags != whole.recipe.flags

@@ -17,6 +17,7 @@ from service.builds.candidates import (
     is_worth_trying,
     judge,
 )
+from service.builds.editions import current_record
 from service.builds.flights import STORING, uninterrupted
 from service.builds.processes import Progress, Turn
 from service.builds.speed import note_of, speed_of, take_timings, write_note
@@ -24,7 +25,6 @@ from service.builds.tasks import BUILT_FOLDER, Time
 from service.builds.uploads import Upload
 from service.errors import Reported
 from service.storage.records import network_id
-from service.storage.threads import in_store_thread
 from service.storage.workspace import remove_folder
 from service.wire.schemas import Baseline, Candidate, Comparison, Network
 
@@ -85,8 +85,8 @@ async def _build_all(
         if not is_worth_trying(recipe, trials):
             continue
         options = question.options_for(recipe)
-        candidate, wanted = replace(upload, options=options), network_id(upload.files, options.changed())
-        record = await in_store_thread(builder.registry.reload, wanted)
+        candidate = replace(upload, options=options)
+        wanted, record = network_id(upload.files, options.changed()), await current_record(builder, candidate)
         report = _part(progress, f"build {recipe.label}", start, end)
         try:
             description = await builder.build(turn, wanted, candidate, record, report, into=recipe.label)

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 import os
+import re
 import signal
 import sys
 import time
@@ -27,6 +28,7 @@ Progress = Callable[[str, float], None]
 _MEMORY_POLL_SECONDS = 0.05
 _WORKER_IDLE_SECONDS = 30
 _LOG_TAIL_BYTES = 4000
+_STACK_FRAME = re.compile(r'^(?:  File ".*", line \d+,? in \S+|Fatal Python error: .*)$', re.MULTILINE)
 
 
 def ignore_progress(stage: str, fraction: float) -> None:
@@ -80,7 +82,11 @@ class _Worker:
         else:
             status = await self._process.wait()
         if (result is None or result.problem) and self._log_tail:
-            log.warning("a failed build wrote: %s", self._log_tail.decode(errors="replace"))
+            written = self._log_tail.decode(errors="replace")
+            # An exception's message may quote a sample or a weight. Where it was raised does not.
+            if frames := _STACK_FRAME.findall(written):
+                log.warning("a build failed at:\n%s", "\n".join(frames))
+            log.debug("a failed build wrote: %s", written)
         if result is None:
             raise BuildFailed(_explain_death(status, stage))
         if result.problem:

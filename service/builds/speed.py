@@ -29,10 +29,12 @@ class SpeedNote(BaseModel):
     warnings: list[str] = []
 
 
-async def measure_speed(turn: Turn, upload: Upload, build_seconds: float) -> None:
+async def measure_speed(turn: Turn, upload: Upload, edition: int, build_seconds: float) -> None:
     """Leaves a note in the upload's built network. One that cannot be timed is still a good network."""
     rounds = _ROUNDS if build_seconds < _SLOW_BUILD_SECONDS else _FEW_ROUNDS
-    work = Time(files=upload.files, networks=[BUILT_FOLDER], seconds=_SECONDS, min_rounds=rounds)
+    work = Time(
+        files=upload.files, networks=[BUILT_FOLDER], seconds=_SECONDS, min_rounds=rounds, edition=edition
+    )
     patience = max(_SLOW_BUILD_SECONDS, 2 * build_seconds)
     try:
         timings = await take_timings(turn, upload.folder, work, ignore_progress, patience)

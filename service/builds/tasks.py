@@ -12,6 +12,7 @@ from service.storage.records import Manifest
 BUILT_FOLDER = "built"
 EXPORT_FOLDER = "export"
 TIMINGS_FILE = "timings.json"
+VECTORS_FILE = "vectors.npy"
 
 
 class Build(BaseModel):
@@ -34,6 +35,7 @@ class Time(BaseModel):
     seconds: float
     min_rounds: int
     with_baseline: bool = True
+    edition: int = EDITION
 
 
 class Export(BaseModel):
@@ -42,7 +44,13 @@ class Export(BaseModel):
     cache_entry: Path
 
 
-Work = Build | Time | Export
+class Embed(BaseModel):
+    """Write a cached network's vectors for its built-in samples to VECTORS_FILE."""
+
+    network: Path
+
+
+Work = Build | Time | Export | Embed
 
 
 class Task(BaseModel):

@@ -29,6 +29,8 @@ class Upload:
     name: str | None
     origin: Record | None = None
     """The network whose stored files stand in for those that the folder lacks."""
+    replaces: bool = False
+    """Whether the name may move to another task or another vector space."""
 
 
 class BlobWriter:

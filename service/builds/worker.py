@@ -3,6 +3,7 @@
 Only those forks parse a user's model, and each may die of it.
 """
 
+import ctypes
 import faulthandler
 import importlib
 import math
@@ -10,45 +11,61 @@ import os
 import re
 import signal
 import sys
-import threading
 import traceback
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from pydantic import TypeAdapter
 
 import engine
 from engine.errors import OutOfResources
-from service.builds.tasks import EXPORT_FOLDER, TIMINGS_FILE, Build, Export, Report, Task, Time
-from service.builds.text_samples import read_texts
+from service.builds.samples import Samples
+from service.builds.tasks import (
+    EXPORT_FOLDER,
+    TIMINGS_FILE,
+    VECTORS_FILE,
+    Build,
+    Embed,
+    Export,
+    Report,
+    Task,
+    Time,
+)
 from service.errors import Problem, as_problem, is_disk_full, quoted
-from service.storage.records import MODEL_FILE, MODEL_PATH, TEXT_FOLDER, Manifest, sample_path, text_suffix
-from service.wire.numpy_files import NUMPY_MAGIC, read_arrays
+from service.storage.records import MODEL_FILE, MODEL_PATH, TEXT_FOLDER
+
+_PR_SET_PDEATHSIG = 1
 
 
 def build(task: Task, work: Build, progress: Callable[[str, float], None]) -> None:
-    network = engine.optimize(
-        task.folder / MODEL_PATH,
-        engine.Options(**work.options),
-        _read_samples(task.folder, work.files) or None,
-        text=task.folder / TEXT_FOLDER if work.files.text else None,
-        threads=task.threads,
-        raised=work.raised,
-        limits=engine.ModelLimits(max_nodes=work.max_nodes, max_subgraph_depth=work.max_subgraph_depth),
-        progress=progress,
-    )
+    samples = Samples(task.folder, work.files, work.edition)
+    try:
+        network = engine.optimize(
+            task.folder / MODEL_PATH,
+            engine.Options(**work.options),
+            samples.read,
+            text=task.folder / TEXT_FOLDER if work.files.text else None,
+            threads=task.threads,
+            raised=work.raised,
+            edition=work.edition,
+            limits=engine.ModelLimits(max_nodes=work.max_nodes, max_subgraph_depth=work.max_subgraph_depth),
+            progress=progress,
+        )
+    except engine.EngineError as error:
+        raise type(error)(samples.naming_the_file(str(error))) from None
     progress("save", 1)
     network.save(task.folder / work.into)
 
 
 def time_networks(task: Task, work: Time, progress: Callable[[str, float], None]) -> None:
+    networks = [engine.load(task.folder / name, threads=task.threads) for name in work.networks]
     timings = engine.time_networks(
-        [engine.load(task.folder / name, threads=task.threads) for name in work.networks],
-        _read_samples(task.folder, work.files),
+        networks,
+        Samples(task.folder, work.files, work.edition).read(networks[0].inputs, networks[0].description.task),
         model=task.folder / MODEL_PATH if work.with_baseline else None,
         seconds=work.seconds,
         min_rounds=work.min_rounds,
@@ -56,6 +73,15 @@ def time_networks(task: Task, work: Time, progress: Callable[[str, float], None]
         progress=lambda fraction: progress("timing", fraction),
     )
     (task.folder / TIMINGS_FILE).write_bytes(TypeAdapter(engine.Timings).dump_json(timings))
+
+
+def embed(task: Task, work: Embed) -> None:
+    network = engine.load(work.network, threads=task.threads)
+    encoder = network.encoder
+    assert encoder is not None
+    items = encoder.sample_items(encoder.built_in_samples(), network.inputs)
+    [rows] = network.execute_items(items, [encoder.info.output]).outputs.values()
+    np.save(task.folder / VECTORS_FILE, np.array(rows, np.float32))
 
 
 def export(task: Task, work: Export) -> None:
@@ -69,38 +95,6 @@ def export(task: Task, work: Export) -> None:
                 path.unlink()
 
 
-def _read_samples(folder: Path, files: Manifest) -> list[Any]:
-    return [sample for _, sample in _labelled_samples(folder, files)]
-
-
-def _labelled_samples(folder: Path, files: Manifest) -> Iterator[tuple[str, Any]]:
-    for index, blob in enumerate(files.samples):
-        path, label = folder / sample_path(index), f"the sample {quoted(blob.name)}"
-        if files.text and text_suffix(blob):
-            texts = enumerate(read_texts(path, blob), 1)
-            yield from ((f"text {number} of {label}", text) for number, text in texts)
-            continue
-        with path.open("rb") as file:
-            if text_suffix(blob) and not file.peek().startswith(NUMPY_MAGIC):
-                raise engine.InvalidInput(
-                    f"{label} is not an .npz or .npy file. Texts need the model's folder, with its tokenizer.json."
-                )
-            yield label, read_arrays(file, label)
-
-
-def _naming_the_file(message: str, folder: Path, files: Manifest) -> str:
-    """The engine counts its samples, and knows its model only as "the file"."""
-    # Once texts are tokenized, the engine counts the requests that it made of them.
-    if counted := re.match(r"sample (\d+)(?=:)" if files.text else r"sample (\d+)", message):
-        for label, _ in islice(_labelled_samples(folder, files), int(counted[1]), None):
-            return label + message[counted.end() :]
-    return re.sub(
-        r"^the (ONNX |TFLite |model )?file(?= [a-z])",
-        lambda found: f"{found[0]} {quoted(files.model.name)}",
-        message,
-    )
-
-
 def _explain(error: Exception, task: Task) -> Problem:
     if not (isinstance(error, engine.EngineError) or is_disk_full(error)):
         traceback.print_exception(error)
@@ -112,24 +106,27 @@ def _explain(error: Exception, task: Task) -> Problem:
     message = problem.error.replace(f"{task.folder / MODEL_PATH.parent}/", "")
     if isinstance(task.work, Build):
         message = message.replace(MODEL_FILE, task.work.files.model.name)
-        message = _naming_the_file(message, task.folder, task.work.files)
+        named = quoted(task.work.files.model.name)  # The engine knows its model only as "the file".
+        message = re.sub(
+            r"^the (ONNX |TFLite |model )?file(?= [a-z])", lambda found: f"{found[0]} {named}", message
+        )
         if task.work.files.outside and "external data" in message:
             message += f" Note that {task.work.files.outside_note()}"
     return Problem(error=message[:20_000], code=problem.code)
 
 
-def _exit_with_the_server(timeout_seconds: float) -> None:
-    def watch() -> None:
-        os.read(sys.stdin.fileno(), 1)  # The server sends nothing during a task, so this waits for its end.
+def _die_with_parent() -> None:
+    """The kernel sees to it, so it works even while native code holds the interpreter."""
+    parent = os.getppid()
+    with suppress(AttributeError):  # Only Linux has it.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
         os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()
-    # That thread cannot run while native code holds the interpreter; the alarm needs nothing.
-    signal.alarm(min(math.ceil(timeout_seconds) + 10, 2**31 - 1))
 
 
 def _perform(task: Task, report: Callable[..., None]) -> None:
-    _exit_with_the_server(task.timeout_seconds)
+    _die_with_parent()
+    signal.alarm(min(math.ceil(task.timeout_seconds) + 10, 2**31 - 1))
 
     def progress(stage: str, fraction: float) -> None:
         report(stage=stage, progress=fraction)
@@ -139,6 +136,8 @@ def _perform(task: Task, report: Callable[..., None]) -> None:
             build(task, task.work, progress)
         elif isinstance(task.work, Time):
             time_networks(task, task.work, progress)
+        elif isinstance(task.work, Embed):
+            embed(task, task.work)
         else:
             export(task, task.work)
     except Exception as error:
@@ -148,6 +147,7 @@ def _perform(task: Task, report: Callable[..., None]) -> None:
 
 
 def main() -> None:
+    _die_with_parent()
     faulthandler.enable()
     # Inference comes first, for the CPU and when the kernel must end a process for memory.
     os.nice(5)

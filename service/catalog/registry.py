@@ -33,6 +33,10 @@ class Target:
     version: int | None = None
 
 
+class NameMoved(Exception):
+    """The name's latest version is no longer the one that the caller saw."""
+
+
 @dataclass(frozen=True)
 class _Unreadable:
     why: str
@@ -45,6 +49,10 @@ class _History:
 
     live: dict[int, str | _Unreadable]
     retired: frozenset[int]
+
+    @property
+    def latest(self) -> int:
+        return max(self.live, default=0)
 
     @property
     def next_number(self) -> int:
@@ -139,15 +147,24 @@ class Registry:
                 self._store.delete_upload(record.upload)
         self._reread(record.network_id)
 
-    def publish(self, name: str, network_id: str) -> Target:
-        """Makes the network the name's next version, unless it is the latest already."""
+    def latest_version(self, name: str) -> int:
+        """As the store has it now. It is 0 if the name has none."""
+        return self._history(name).latest
+
+    def publish(self, name: str, network_id: str, following: int | None = None) -> Target:
+        """Makes the network the name's next version, unless it is the latest already.
+
+        With `following`, it raises NameMoved unless that is still the latest version.
+        """
         with self._turn(network_id):
             self._outwait_deletes(network_id)
             record = self.find(network_id).record
             while True:
                 history = self._history(name)
-                if history.live and history.live[number := max(history.live)] == network_id:
+                if history.live.get(number := history.latest) == network_id:
                     break
+                if following not in (None, history.latest):
+                    raise NameMoved
                 if self._store.create_version(name, number := history.next_number, network_id):
                     break
             # This looks for deletes after writing, and `delete` for versions after announcing itself, so at

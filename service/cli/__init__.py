@@ -2,7 +2,7 @@
 
 import typer
 
-from service.cli import builds, networks, texts
+from service.cli import builds, networks, tasks
 from service.cli.infer import infer
 from service.cli.serve import serve
 
@@ -27,11 +27,15 @@ app.command(
 app.command()(builds.optimize)
 app.command()(builds.compare)
 app.command()(infer)
-app.command()(texts.embed)
-app.command()(texts.rerank)
-app.command()(texts.classify)
+app.command()(tasks.embed)
+app.command()(tasks.rerank)
+app.command()(tasks.classify)
+app.command()(tasks.entities)
+app.command()(tasks.embed_sparse)
+app.command()(tasks.embed_tokens)
 app.command("list")(networks.list_networks)
 app.command()(networks.show)
+app.command()(networks.publish)
 app.command()(networks.export)
 app.command()(networks.delete)
 app.command()(networks.backends)

@@ -1,12 +1,16 @@
 """The commands that have the server build networks."""
 
+import inspect
 import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 
+from engine.precisions import PRECISIONS
 from service.cli.connection import DEFAULT_URL, AsJson, BadUsage, Key, Url, connect
+from service.cli.networks import Replace
 
 Model = Annotated[
     str | None,
@@ -20,7 +24,7 @@ PickedFile = Annotated[
 ]
 Pooling = Annotated[
     str | None,
-    typer.Option(metavar="MODE", help="mean, cls or last, for a text model's folder that does not say."),
+    typer.Option(metavar="MODE", help="mean, cls, last or splade, for a model's folder that does not say."),
 ]
 MaxTokens = Annotated[
     int | None,
@@ -44,15 +48,14 @@ Samples = Annotated[
     typer.Option(
         "--samples",
         "-s",
-        metavar="FILE",
-        help="A realistic request: .npz, .npy or .json. Or texts: .txt or .jsonl. Repeatable.",
+        metavar="PATH",
+        help="A request (.npz, .npy, .json), a table (.csv, .tsv), texts (.txt, .jsonl), an image, or a folder of "
+        "such files. Repeatable.",
     ),
 ]
 Data = Annotated[
     list[Path] | None,
-    typer.Option(
-        metavar="FILE", help="An external-data file. Repeatable. MODEL.data and MODEL_data are found."
-    ),
+    typer.Option(metavar="FILE", help="An external-data file. Repeatable. Those beside MODEL are found."),
 ]
 MoreOptions = Annotated[
     str | None,
@@ -78,6 +81,21 @@ MinAgreement = Annotated[
 ]
 
 
+def _with_precision_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Typer reads a command's flags from its signature."""
+    flags = {
+        each.option: Annotated[bool, typer.Option(f"--{each.name}", help=each.summary)] for each in PRECISIONS
+    }
+    *own, _ = inspect.signature(command).parameters.values()
+    added = [
+        inspect.Parameter(name, own[-1].kind, default=False, annotation=kind) for name, kind in flags.items()
+    ]
+    command.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
+    command.__annotations__ |= flags
+    return command
+
+
+@_with_precision_flags
 def optimize(
     model: Model = None,
     name: Annotated[
@@ -85,9 +103,6 @@ def optimize(
         typer.Option("--name", "-n", metavar="NAME", help="Publish it as this name's next version."),
     ] = None,
     samples: Samples = None,
-    fp16: Annotated[bool, typer.Option("--fp16", help="Lower to float16.")] = False,
-    bf16: Annotated[bool, typer.Option("--bf16", help="Lower to bfloat16.")] = False,
-    hybrid: Annotated[bool, typer.Option("--hybrid", help="Store FullyConnected weights as int8.")] = False,
     scope: Annotated[
         str | None,
         typer.Option("--scope", metavar="SCOPE", help="What is lowered: network, matmul or weights."),
@@ -110,10 +125,6 @@ def optimize(
     url: Url = DEFAULT_URL,
     key: Key = None,
     *,
-    int8: Annotated[
-        bool,
-        typer.Option("--int8", help="Lower matrices, filters and tables to int8, calibrated on the samples."),
-    ] = False,
     min_cosine: MinCosine = None,
     min_top1_agreement: MinAgreement = None,
     file: PickedFile = None,
@@ -122,6 +133,8 @@ def optimize(
     prompt: Prompts = None,
     default_prompt: DefaultPrompt = None,
     truncate: Truncate = False,
+    replace: Replace = False,
+    **precisions: bool,
 ) -> None:
     """Upload a model and build a network from it.
 
@@ -134,10 +147,7 @@ def optimize(
 
     with connect(url, key, as_json) as client:
         flags = {
-            "reduce_fp32_to_fp16": fp16 or None,
-            "reduce_fp32_to_bf16": bf16 or None,
-            "reduce_fp32_to_int8": int8 or None,
-            "hybrid_int8": hybrid or None,
+            **{option: True for option, is_chosen in precisions.items() if is_chosen},
             "scope": scope,
             "max_error": max_error,
             "min_cosine": min_cosine,
@@ -154,10 +164,14 @@ def optimize(
         }
         chosen = files.read_options(options) | _given(flags)
         upload = _upload(model, file, source, samples, data)
+        if source and chosen and options is None:
+            chosen = _laid_over(client.network(source).options, chosen)
         with terminal.progress_bars() as bar:
             # With no options at all, a source keeps its own.
             given = chosen if chosen or options is not None else None
-            network = client.optimize(options=given, name=name, progress=bar("build"), **upload)
+            network = client.optimize(
+                options=given, name=name, replace=replace, progress=bar("build"), **upload
+            )
     if as_json:
         terminal.print_json(network.model_dump(mode="json"))
         return
@@ -200,6 +214,7 @@ def compare(
     prompt: Prompts = None,
     default_prompt: DefaultPrompt = None,
     truncate: Truncate = False,
+    replace: Replace = False,
 ) -> None:
     """Find the fastest network within a budget of error.
 
@@ -231,7 +246,13 @@ def compare(
         upload = _upload(model, file, source, samples, data)
         with terminal.progress_bars() as bar:
             found = client.compare(
-                options=chosen, goal=goal, seconds=seconds, name=name, progress=bar("compare"), **upload
+                options=chosen,
+                goal=goal,
+                seconds=seconds,
+                name=name,
+                replace=replace,
+                progress=bar("compare"),
+                **upload,
             )
     if as_json:
         terminal.print_json(comparison.json_document(found))
@@ -244,6 +265,14 @@ def _given(flags: dict[str, Any]) -> dict[str, Any]:
     return {flag: value for flag, value in flags.items() if value is not None}
 
 
+def _laid_over(earlier: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
+    """A flag changes only what it names. A precision takes the place of the earlier one, and of its scope."""
+    from service.builds.candidates import PRECISION_FLAGS
+
+    dropped = {*PRECISION_FLAGS, "scope", "guard"} if flags.keys() & PRECISION_FLAGS else set()
+    return {name: value for name, value in earlier.items() if name not in dropped} | flags
+
+
 def _upload(
     model: str | None,
     file: str | None,
@@ -253,18 +282,21 @@ def _upload(
 ) -> dict[str, Any]:
     from service.cli import files
     from service.client.folders import is_folder
+    from service.client.uploads import sample_files
 
     if (model is None) == (source is None):
         raise BadUsage("give either a MODEL file or --source NETWORK.")
     if model is None and data:
         raise BadUsage("--data goes with a MODEL file. A source has its data already.")
     if data and is_folder(model):
-        raise BadUsage("--data goes with a MODEL file. In a folder, MODEL.data and MODEL_data are found.")
+        raise BadUsage(
+            "--data goes with a MODEL file. In a folder, the files that the model names are found."
+        )
     return {
         "model": model,
         "file": file,
         "source": source,
-        "samples": [files.read_sample(path) for path in samples or ()],
+        "samples": [files.read_sample(path) for given in samples or () for path in sample_files(given)],
         "data": files.external_data(Path(model), data or ()) if model and not is_folder(model) else {},
     }
 

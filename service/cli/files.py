@@ -15,7 +15,7 @@ from engine import convert_tensor
 from engine.errors import EngineError, InvalidInput
 from service.cli.connection import BadUsage
 from service.client import Sample
-from service.client.folders import DATA_ENDINGS, is_mentioned
+from service.client.locations import external_data_names
 from service.errors import MalformedRequest
 from service.storage.records import TEXT_SUFFIXES
 from service.wire.documents import dump_json, parse_json
@@ -23,6 +23,7 @@ from service.wire.numpy_files import NUMPY_MAGIC, read_arrays
 from service.wire.values import decode_value, encode_value
 
 _MAX_DEPTH = 256
+_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp")
 _DESTINATIONS = (".npz", ".npy", ".json")
 
 
@@ -52,10 +53,13 @@ def read_request(arguments: Sequence[str], input_names: Callable[[], list[str]])
 
 
 def read_sample(path: Path) -> Sample:
-    """NumPy's files and texts go to the server as they are. It takes no JSON samples, so those become arrays."""
+    """The server takes no JSON samples, so those become arrays. Any other file goes as it is."""
     with path.open("rb") as file:
         head = file.read(8)
-        if head.startswith(NUMPY_MAGIC) or path.suffix.lower() in TEXT_SUFFIXES:
+        is_image = (
+            head.startswith((b"\xff\xd8", b"\x89PNG", b"RIFF")) or path.suffix.lower() in _IMAGE_SUFFIXES
+        )
+        if is_image or head.startswith(NUMPY_MAGIC) or path.suffix.lower() in TEXT_SUFFIXES:
             return path
         value = _decode(f'"{path}"', head + file.read())
     try:
@@ -76,9 +80,9 @@ def read_options(argument: str | None) -> dict[str, Any]:
 def external_data(model: Path, arguments: Sequence[Path]) -> dict[str, Path]:
     """By the name that the model gives each: its path from the model's folder, else its own name."""
     folder = model.absolute().parent
-    paths = [path.absolute() for path in arguments] or [
-        path for ending in DATA_ENDINGS if is_mentioned(path := folder / (model.name + ending), model)
-    ]
+    paths = [path.absolute() for path in arguments]
+    if not paths:
+        return {name: folder / name for name in external_data_names(model) if (folder / name).is_file()}
     return {
         path.relative_to(folder).as_posix()
         if path.is_relative_to(folder) and ".." not in path.parts

@@ -7,6 +7,10 @@ import typer
 
 from service.cli.connection import DEFAULT_URL, AsJson, BadUsage, Key, Ref, Url, connect
 
+Replace = Annotated[
+    bool, typer.Option("--replace", help="Let the name move to another task or another vector space.")
+]
+
 
 def list_networks(as_json: AsJson = False, url: Url = DEFAULT_URL, key: Key = None) -> None:
     """List the stored networks, newest first."""
@@ -61,6 +65,29 @@ def show(
         terminal.print_warnings(found.warnings)
 
 
+def publish(
+    network: Ref,
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The name whose next version it becomes.")],
+    replace: Replace = False,
+    as_json: AsJson = False,
+    url: Url = DEFAULT_URL,
+    key: Key = None,
+) -> None:
+    """Give a stored network a name, or roll a name back.
+
+    \b
+    narrowcast publish emb:1 emb
+    """
+    from service.cli import terminal
+
+    with connect(url, key, as_json) as client:
+        published = client.publish(network, name, replace=replace)
+    if as_json:
+        terminal.print_json(published.model_dump(mode="json"))
+    else:
+        terminal.show(f"Published {published.network_id} as {published.name}:{published.version}.")
+
+
 def export(
     network: Ref,
     output: Annotated[
@@ -103,6 +130,7 @@ def delete(
     as_json: AsJson = False,
     url: Url = DEFAULT_URL,
     key: Key = None,
+    replace: Replace = False,
 ) -> None:
     """Retire a name or version, or remove a network.
 
@@ -113,7 +141,7 @@ def delete(
 
     with connect(url, key, as_json) as client:
         for ref in networks:
-            client.delete(ref)
+            client.delete(ref, replace=replace)
             if not as_json:
                 terminal.show(
                     f"Removed {ref}."

@@ -11,11 +11,12 @@ if TYPE_CHECKING:
 def serve(context: typer.Context) -> None:
     """Start the server."""
     settings = read_settings(context.args)
+    from service.errors import CannotStart
     from service.http import server
 
     try:
         server.serve(settings)
-    except server.CannotStart as error:
+    except CannotStart as error:
         sys.exit(f"narrowcast serve: {error}")
 
 

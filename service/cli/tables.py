@@ -11,7 +11,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from engine import Accuracy, BackendInfo, LayerInfo, Summary, TensorInfo, TextInfo
+from engine import Accuracy, BackendInfo, LayerInfo, Summary, TaskInfo, TensorInfo
 from service.cli import figures
 from service.cli.terminal import Cell, facts, plain, table
 from service.wire.schemas import (
@@ -76,8 +76,8 @@ def network_summary(network: Network) -> list[RenderableType]:
         ("Speed", _speed(network.speed)),
         ("Layers", f"{len(network.layers):,} in {partitions}"),
     ]
-    if network.text:
-        lines.append(("Texts", _texts(network.text)))
+    if info := network.text or network.image:
+        lines.append((f"{info.modality.title()}s", _task(info)))
     for label, infos in (("Inputs", network.inputs), ("Outputs", network.outputs)):
         lines += [
             ("" if index else label, f"{_names(info)}: {info.dtype} {figures.shape(info.shape)}")
@@ -92,15 +92,16 @@ def network_summary(network: Network) -> list[RenderableType]:
     return blocks
 
 
-def _texts(info: TextInfo) -> str:
+def _task(info: TaskInfo) -> str:
     gives = ", ".join(info.labels[:_LABELS_SHOWN]) + ", ..." * (len(info.labels) > _LABELS_SHOWN)
-    if "embed" in info.tasks:
+    if not info.labels:
         gives = (
             f"{info.size} numbers"
             + f", {info.pooling} pooling" * bool(info.pooling)
             + ", normalised" * info.normalized
         )
-    return f"{' and '.join(info.tasks)}, up to {info.max_tokens:,} tokens: {gives}"
+    size = " x ".join(map(str, info.image_size)) if info.image_size else f"up to {info.max_tokens:,} tokens"
+    return f"{' and '.join(info.tasks)}, {size}: {gives}"
 
 
 def _names(info: TensorInfo) -> str:

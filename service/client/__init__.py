@@ -20,8 +20,8 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ValidationError
 
 from engine import BackendInfo, Options
-from service.client.exporting import UnusableFolder
-from service.client.texts import TextRoutes
+from service.client.repositories import UnusableFolder
+from service.client.tasks import TaskRoutes
 from service.client.uploads import ExternalData, File, Progress, ReportingStream, Sample, file_parts
 from service.wire.documents import dump_json
 from service.wire.schemas import (
@@ -77,7 +77,7 @@ class InferResult:
         return [LayerRun.model_validate(layer) for layer in self._layers]
 
 
-class Client(TextRoutes):
+class Client(TaskRoutes):
     """Safe to share between threads. `timeout` is in seconds; by default a reply may take any time."""
 
     def __init__(
@@ -110,6 +110,7 @@ class Client(TextRoutes):
         data: ExternalData = (),
         file: str | None = None,
         name: str | None = None,
+        replace: bool = False,
         source: str | None = None,
         progress: Progress | None = None,
     ) -> Network:
@@ -119,8 +120,9 @@ class Client(TextRoutes):
         `data` is the model's external data: files under their own names, or by the name that the model
         gives each. `progress` is called with a stage and a fraction: of the upload in the stage "upload",
         and after that of the build. With `progress` the build is a job, which Ctrl-C cancels.
+        `replace` lets `name` move to a network with another task or another vector space.
         """
-        texts = {"options": _options_text(options), "name": name, "source": source}
+        texts = {"options": _options_text(options), "source": source, **_naming(name, replace)}
         reply = self._upload("/optimize", texts, model, file, data, samples, progress)
         if progress is None:
             return _parse(Network, reply)
@@ -139,6 +141,7 @@ class Client(TextRoutes):
         data: ExternalData = (),
         file: str | None = None,
         name: str | None = None,
+        replace: bool = False,
         source: str | None = None,
         progress: Progress | None = None,
     ) -> Comparison:
@@ -147,7 +150,7 @@ class Client(TextRoutes):
         The winner is stored, and `name` publishes it. The other arguments are those of `optimize`.
         Ctrl-C stops the work on the server.
         """
-        texts = {"options": _options_text(options), "name": name, "source": source, "goal": goal}
+        texts = {"options": _options_text(options), "source": source, **_naming(name, replace), "goal": goal}
         timing = {} if seconds is None else {"seconds": str(seconds)}
         reply = self._upload("/compare", texts | timing, model, file, data, samples, progress)
         if progress is None:
@@ -209,8 +212,13 @@ class Client(TextRoutes):
         loaded = [np.load(io.BytesIO(its)) if ".np" in name else its for name, its in files.items()]
         return [sample if isinstance(sample, np.ndarray | bytes) else dict(sample) for sample in loaded]
 
-    def delete(self, ref: str) -> None:
-        self._call("DELETE", _network_path(ref))
+    def publish(self, ref: str, name: str, *, replace: bool = False) -> Network:
+        """Makes a stored network the name's next version. `replace` allows another task or vector space."""
+        return self._ask(f"{_network_path(ref)}/publish", {"name": name, "replace": replace}, Network)
+
+    def delete(self, ref: str, *, replace: bool = False) -> None:
+        """`replace` lets a name fall back to a version with another task or vector space."""
+        self._call("DELETE", _network_path(ref), params={"replace": "true"} if replace else None)
 
     def graph_dot(self, ref: str) -> str:
         return self._call("GET", f"{_network_path(ref)}/graph.dot").text
@@ -258,9 +266,9 @@ class Client(TextRoutes):
         with ExitStack() as opened:
             # Text first, so that the server can refuse bad options before the model has arrived.
             parts = [(part, (None, text)) for part, text in texts.items() if text is not None]
-            request = self._http.build_request(
-                "POST", path, files=parts + file_parts(model, file, data, samples, opened)
-            )
+            is_sparse = b'"splade"' in (options if isinstance(options := texts["options"], bytes) else b"")
+            parts += file_parts(model, file, data, samples, opened, is_sparse=is_sparse)
+            request = self._http.build_request("POST", path, files=parts)
             if progress is not None:
                 request.headers["prefer"] = "respond-async"
                 request.stream = ReportingStream(request, progress)
@@ -386,6 +394,10 @@ def _options_text(options: Options | Mapping[str, Any] | None) -> bytes | None:
     if isinstance(options, Options):
         options = options.model_dump(exclude_unset=True)
     return None if options is None else _as_json(dict(options))
+
+
+def _naming(name: str | None, replace: bool) -> dict[str, str | None]:
+    return {"name": name, "replace": "true" if replace else None}
 
 
 def _job_path(job_id: str) -> str:

@@ -1,28 +1,32 @@
-"""Finds the model, the tokenizer and the pooling steps in a folder or a Hugging Face repository."""
+"""Finds the model, and what describes its inputs and its pooling, in a folder or a Hugging Face repository."""
 
-import json
-import mmap
 import os
+import posixpath
 import tempfile
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any
 
-from service.client.exporting import UnusableFolder, export_model, export_tokenizer
+import yaml
 
-HUB_PREFIX = "hf://"
-TOKENIZER = "tokenizer.json"
+from service.client.exporting import TOWERS, export_model, export_tokenizer
+from service.client.locations import external_data_names
+from service.client.repositories import HUB_PREFIX, Repository, UnusableFolder, open_repository
+
+TOKENIZER, PREPROCESSOR, MODULES = "tokenizer.json", "preprocessor_config.json", "modules.json"
 
 _USUAL_MODELS = ("onnx/model.onnx", "model.onnx")
-_ENCODER_FILES = (TOKENIZER, "tokenizer_config.json", "config.json", "sentence_bert_config.json")
-_PIPELINE_FILES = ("modules.json", "config_sentence_transformers.json")
+_SENTENCE_FILES = tuple(
+    f"sentence_{kind}_config.json"
+    for kind in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
+)
+_ENCODER_FILES = (TOKENIZER, "tokenizer_config.json", "config.json", PREPROCESSOR, *_SENTENCE_FILES)
+_PIPELINE_FILES = (MODULES, "config_sentence_transformers.json")
 _STEP_FILES = ("config.json", "model.safetensors")
 _OLDER_TOKENIZERS = ("vocab.txt", "vocab.json", "sentencepiece.bpe.model", "spiece.model", "tokenizer.model")
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
-# What PyTorch's and Hugging Face's exporters add to the model's file name.
-DATA_ENDINGS = (".data", "_data")
+_SIZES = ("model_type", "hidden_size", "num_hidden_layers", "vocab_size")
 
 
 @dataclass(frozen=True)
@@ -30,20 +34,7 @@ class ModelFiles:
     model: Path
     data: dict[str, Path]
     text: dict[str, Path]
-    """Empty for a model without a tokenizer."""
-
-
-@dataclass(frozen=True)
-class _Folder:
-    place: str
-    """As transformers takes it: a path, or a repository's name."""
-    revision: str | None
-    names: Collection[str]
-    fetch: Callable[[str], Path]
-
-    def first(self, name: str, *subfolders: str) -> str | None:
-        paths = (str(PurePosixPath(subfolder, name)) for subfolder in subfolders)
-        return next((path for path in paths if path in self.names), None)
+    """Empty for a model with neither a tokenizer nor an image processor."""
 
 
 def is_folder(model: object) -> bool:
@@ -53,93 +44,97 @@ def is_folder(model: object) -> bool:
 
 
 @contextmanager
-def model_files(place: str, file: str | None) -> Iterator[ModelFiles]:
+def model_files(place: str, file: str | None, *, is_sparse: bool = False) -> Iterator[ModelFiles]:
     """What had to be exported is deleted at the end of the block."""
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    folder = _on_the_hub(place.removeprefix(HUB_PREFIX)) if place.startswith(HUB_PREFIX) else _on_disk(place)
-    modules = _modules(folder)
-    encoder = next((its["path"] for its in modules if its["type"].endswith("Transformer")), "")
-    name = _choose_model(folder, file, encoder)
+    folder = open_repository(place)
+    encoder = next((path for kind, path in _modules(folder) if kind.endswith("Transformer")), "")
+    has_weights = any(folder.first(name, encoder) for name in _WEIGHTS)
+    name = _choose_model(folder, file, has_weights)
     homes = (encoder, "", str(PurePosixPath(name or "").parent))
-    found = {its: folder.first(its, *homes) for its in _ENCODER_FILES}
-    found |= {its: folder.first(its, "") for its in _PIPELINE_FILES}
-    steps = (module["path"] for module in modules if module["path"] not in ("", encoder))
-    found |= {path: path for step in steps for its in _STEP_FILES if (path := folder.first(its, step))}
-    takes_texts = found[TOKENIZER] or any(folder.first(its, encoder) for its in _OLDER_TOKENIZERS)
-    if not (name or takes_texts):
-        raise UnusableFolder(f'"{place}" has no ONNX file, and only text models can be exported for you.')
-    text = {its: folder.fetch(path) for its, path in found.items() if path and takes_texts}
-    origin = {"revision": folder.revision, "subfolder": encoder}
+    found = {each: path for each in _ENCODER_FILES if (path := folder.first(each, *homes))}
+    config = folder.json(found.get("config.json"))
+    takes_texts = TOKENIZER in found or any(folder.first(each, encoder) for each in _OLDER_TOKENIZERS)
+    takes_images = PREPROCESSOR in found or (isinstance(config, dict) and "pretrained_cfg" in config)
+    if not (name or takes_texts or takes_images):
+        raise UnusableFolder(
+            f'"{place}" has no ONNX file, and only models of texts or images can be exported for you.'
+        )
+    text = {each: folder.fetch(path) for each, path in found.items() if takes_texts or takes_images}
+    text |= _pipeline_files(folder) if text else {}
+    if takes_texts and MODULES not in text and not has_weights and (origin := _origin(folder, config)):
+        sentence_files = {each: origin.fetch(each) for each in _SENTENCE_FILES if each in origin.names}
+        text = sentence_files | _pipeline_files(origin) | text
 
     with tempfile.TemporaryDirectory() as scratch:
         if name is None:
-            is_pooled = any(module["type"].endswith("Pooling") for module in modules)
-            model = export_model(folder.place, origin, Path(scratch), is_pooled=is_pooled)
+            steps = [kind.rpartition(".")[2] for kind, _ in _modules(folder)] + ["SpladePooling"] * is_sparse
+            model, written = export_model(
+                folder, encoder, Path(scratch), steps, file, takes_texts=takes_texts
+            )
             data = {path.name: path for path in model.parent.iterdir() if path != model}
+            text |= written
         else:
             model = folder.fetch(name)
-            listed = (name + ending for ending in DATA_ENDINGS if name + ending in folder.names)
-            data = {path.name: path for path in map(folder.fetch, listed) if is_mentioned(path, model)}
+            beside = {
+                each: posixpath.join(posixpath.dirname(name), posixpath.normpath(each))
+                for each in external_data_names(model)
+            }
+            data = {each: folder.fetch(path) for each, path in beside.items() if path in folder.names}
         if takes_texts and TOKENIZER not in text:
-            text[TOKENIZER] = export_tokenizer(folder.place, origin, Path(scratch))
+            text[TOKENIZER] = export_tokenizer(folder, encoder, Path(scratch))
         yield ModelFiles(model, data, text)
 
 
-def is_mentioned(data: Path, model: Path) -> bool:
-    if not data.is_file() or not model.stat().st_size:
-        return False
-    with model.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        return content.find(data.name.encode(errors="replace")) >= 0
-
-
-def _on_disk(place: str) -> _Folder:
-    root = Path(place)
-    paths = (path.relative_to(root) for pattern in ("*", "*/*", "*/*/*") for path in root.glob(pattern))
-    visible = (path for path in paths if not any(part.startswith(".") for part in path.parts))
-    return _Folder(
-        place, None, {path.as_posix() for path in visible if (root / path).is_file()}, root.joinpath
-    )
-
-
-def _on_the_hub(address: str) -> _Folder:
-    import huggingface_hub
-
-    repository, _, revision = address.strip("/").partition("@")
-
-    def ask(function: Callable[..., Any], *arguments: str) -> Any:
-        try:
-            return function(repository, *arguments, revision=revision or None)
-        except Exception as error:  # Its errors and those of its HTTP library have no common base.
-            cause = " ".join(str(error).split())[:400]
-            raise UnusableFolder(f'"{repository}" cannot be fetched from Hugging Face: {cause}') from None
-
-    names = set(ask(huggingface_hub.list_repo_files))
-    return _Folder(
-        repository, revision or None, names, lambda its: Path(ask(huggingface_hub.hf_hub_download, its))
-    )
-
-
-def _modules(folder: _Folder) -> list[dict[str, str]]:
-    if "modules.json" in folder.names:
-        content = folder.fetch("modules.json").read_bytes()
-        with suppress(
-            ValueError, TypeError, KeyError, AttributeError, RecursionError
-        ):  # The server names the fault.
-            return [
-                {"type": str(its["type"]), "path": str(its.get("path", ""))} for its in json.loads(content)
-            ]
+def _modules(folder: Repository) -> list[tuple[str, str]]:
+    """Each step's type and path."""
+    with suppress(TypeError, KeyError, AttributeError):  # The server names the fault.
+        return [(str(module["type"]), str(module.get("path", ""))) for module in folder.json(MODULES)]
     return []
 
 
-def _choose_model(folder: _Folder, file: str | None, encoder: str) -> str | None:
-    """None if there are only PyTorch's weights."""
+def _pipeline_files(folder: Repository) -> dict[str, Path]:
+    steps = (path for kind, path in _modules(folder) if path and not kind.endswith("Transformer"))
+    names = (*_PIPELINE_FILES, *(folder.first(each, step) for step in steps for each in _STEP_FILES))
+    return {name: folder.fetch(name) for name in names if name and name in folder.names}
+
+
+def _origin(folder: Repository, config: object) -> Repository | None:
+    """The sentence-transformers model that a repository on the hub was converted from, by its card."""
+    if folder.commit is None or "README.md" not in folder.names or not isinstance(config, dict):
+        return None
+    try:
+        card = yaml.safe_load(folder.fetch("README.md").read_bytes().split(b"---")[1])
+        [base] = [card["base_model"]] if isinstance(card["base_model"], str) else card["base_model"]
+    except (yaml.YAMLError, LookupError, TypeError, ValueError):
+        return None
+    is_classifier = any("Classification" in str(name) for name in config.get("architectures") or ())
+    if is_classifier or card.get("base_model_relation", "quantized") != "quantized":
+        return None
+    with suppress(UnusableFolder):  # The server then refuses to guess, and names the options.
+        origin = open_repository(f"{HUB_PREFIX}{base}")
+        theirs = origin.json("config.json")
+        if (
+            MODULES in origin.names
+            and isinstance(theirs, dict)
+            and all(config.get(key) == theirs.get(key) for key in _SIZES)
+        ):
+            return origin
+    return None
+
+
+def _choose_model(folder: Repository, file: str | None, has_weights: bool) -> str | None:
+    """None if it must be exported from PyTorch's weights."""
     models = sorted(name for name in folder.names if name.lower().endswith((".onnx", ".tflite")))
     listed = ", ".join(f'"{name}"' for name in models[:20]) or "none"
     if file is not None:
         wanted = PurePosixPath(file.replace("\\", "/"))
         matches = (
-            [str(wanted)] if str(wanted) in models else [its for its in models if its.endswith(f"/{wanted}")]
+            [str(wanted)]
+            if str(wanted) in models
+            else [name for name in models if name.endswith(f"/{wanted}")]
         )
+        if not matches and has_weights and file in TOWERS:
+            return None
         if len(matches) != 1:
             raise UnusableFolder(
                 f'"{file}" is not one of the models in "{folder.place}", which are {listed}.'
@@ -147,7 +142,7 @@ def _choose_model(folder: _Folder, file: str | None, encoder: str) -> str | None
         return matches[0]
     onnx = [name for name in models if name.lower().endswith(".onnx")]
     choices = [name for name in _USUAL_MODELS if name in onnx][:1] or onnx
-    if not choices and any(folder.first(name, encoder) for name in _WEIGHTS):
+    if not choices and has_weights:
         return None
     if len(choices := choices or models) > 1:
         raise UnusableFolder(f'"{folder.place}" has several models: {listed}. Pick one with --file.')

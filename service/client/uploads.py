@@ -12,8 +12,8 @@ import httpx
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from service.client.exporting import UnusableFolder
 from service.client.folders import is_folder, model_files
+from service.client.repositories import UnusableFolder
 
 File = str | PathLike[str] | bytes
 Sample = File | Mapping[str, ArrayLike] | NDArray[Any]
@@ -27,20 +27,41 @@ def file_parts(
     data: ExternalData,
     samples: Sequence[Sample] | Sample,
     opened: ExitStack,
+    *,
+    is_sparse: bool = False,
 ) -> list[Any]:
     if isinstance(samples, str | bytes | PathLike | Mapping | np.ndarray):
         samples = [samples]
     named_data = data if isinstance(data, Mapping) else {Path(path).name: path for path in data}
     text: Mapping[str, File] = {}
     if is_folder(model):
-        found = opened.enter_context(model_files(str(model), file))
+        found = opened.enter_context(model_files(str(model), file, is_sparse=is_sparse))
         model, named_data, text = found.model, {**found.data, **named_data}, found.text
     elif file is not None:
         raise UnusableFolder("a file can be picked only from a folder or an hf:// address.")
     parts: list[Any] = [] if model is None else [("model", _file_part(model, "model", opened))]
     for part, files in (("data", named_data), ("text", text)):
         parts += [(part, (name, _file_part(its, name, opened)[1])) for name, its in files.items()]
-    return parts + [("samples", _sample_part(sample, index, opened)) for index, sample in enumerate(samples)]
+    each: list[Sample] = []
+    for sample in samples:
+        each += sample_files(Path(sample)) if isinstance(sample, str | PathLike) else [sample]
+    return parts + [("samples", _sample_part(sample, index, opened)) for index, sample in enumerate(each)]
+
+
+def sample_files(path: Path) -> list[Path]:
+    """The file itself, or all in and below a folder, in an order that gives one network id on every system."""
+    if not path.is_dir():
+        return [path]
+    below = (file.relative_to(path).parts for file in path.rglob("*") if file.is_file())
+    kept = sorted(parts for parts in below if not any(map(_is_litter, parts)))
+    if not kept:
+        raise UnusableFolder(f'the folder "{path}" holds no samples.')
+    return [path.joinpath(*parts) for parts in kept]
+
+
+def _is_litter(name: str) -> bool:
+    name = name.lower()
+    return name.startswith((".", "~$", "readme.")) or name in ("__macosx", "thumbs.db", "desktop.ini")
 
 
 class ReportingStream(httpx.SyncByteStream):

@@ -8,10 +8,10 @@ from functools import lru_cache
 
 from service.dashboard import STATIC_PREFIX
 from service.errors import Forbidden, Unauthorized, quoted
+from service.http.dialects import DIALECTS
 from service.settings import Settings, is_loopback
 
 PROBES = frozenset({"/health/live", "/health/ready", "/v2/health/live", "/v2/health/ready"})
-_INFERENCE = frozenset({"/infer", "/v1/embeddings", "/v1/rerank", "/v2/rerank", "/v1/classify"})
 _PAGES = frozenset({"/", "/docs", "/openapi.json", "/favicon.ico"})
 
 
@@ -28,7 +28,9 @@ def role_needed(method: str, path: str) -> Role:
             return Role.ANYONE
         # Below a network, all but these is a user's own file: weights or samples.
         return Role.INFER if below_network in (None, [], ["graph.dot"], ["request.json"]) else Role.FULL
-    is_inference = path in _INFERENCE or (path.startswith("/v2/models/") and path.endswith("/infer"))
+    is_inference = (
+        path in DIALECTS or path == "/infer" or (path.startswith("/v2/models/") and path.endswith("/infer"))
+    )
     only_reads = is_inference or path == "/v2/repository/index" or below_network == ["request.json"]
     return Role.INFER if method == "POST" and only_reads else Role.FULL
 
@@ -53,7 +55,10 @@ class Access:
         if method != "GET" and b"origin" in headers:
             _check_origin(headers)
         if self._keys and (needed := role_needed(method, path)) > Role.ANYONE:
-            self._check_key(headers.get(b"authorization", b""), needed)
+            authorization = headers.get(b"authorization", b"")
+            # LlamaIndex's client for those routes sends its token alone.
+            is_bare = DIALECTS.get(path) == "tei" and authorization and b" " not in authorization
+            self._check_key(b"Bearer " + authorization if is_bare else authorization, needed)
 
     def role_of(self, authorization: bytes) -> Role:
         if not self._keys:

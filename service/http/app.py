@@ -16,7 +16,7 @@ from service import dashboard
 from service.core import Service
 from service.errors import MalformedRequest, NotFound, as_problem, quoted
 from service.http.exchange import SCOPE_KEY
-from service.http.gateway import Gateway
+from service.http.gateway import Gateway, InferenceHandler
 from service.http.openapi import build_schema
 from service.http.replies import problem_reply
 from service.http.routes import (
@@ -27,7 +27,8 @@ from service.http.routes import (
     protocol_models,
     requests,
     status,
-    texts,
+    tasks,
+    tei,
 )
 from service.monitoring.logs import JsonLog
 
@@ -35,15 +36,15 @@ from service.monitoring.logs import JsonLog
 API_VERSION = "1"
 _DESCRIPTION = (
     "Upload a model, lower it to fp16, bf16 or int8 weights, serve it, and see which backend ran each "
-    'layer in which dtype. Every error is `{"error": "...", "code": "..."}`, except on the text routes, '
+    'layer in which dtype. Every error is `{"error": "...", "code": "..."}`, except on the routes of tasks, '
     "whose errors have the form that their clients read."
 )
 _EXPLORER_FILES = f"{dashboard.STATIC_PREFIX}docs"
-_INFERENCE_ROUTES = (
+_INFERENCE_ROUTES: tuple[tuple[str, InferenceHandler], ...] = (
     ("/infer", infer.infer),
     (protocol_infer.LATEST_PATH, protocol_infer.v2_infer),
     (protocol_infer.VERSION_PATH, protocol_infer.v2_infer_version),
-    *texts.INFERENCE_ROUTES,
+    *tasks.INFERENCE_ROUTES,
 )
 
 
@@ -66,7 +67,7 @@ def create_api() -> FastAPI:
         },
         lifespan=_lifespan,
     )
-    for module in (optimize, infer, texts, requests, networks, status, protocol_infer, protocol_models):
+    for module in (optimize, infer, tasks, tei, requests, networks, status, protocol_infer, protocol_models):
         app.include_router(module.router)
     dashboard.mount(app)
     app.get("/docs", include_in_schema=False)(_explorer)

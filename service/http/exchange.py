@@ -4,16 +4,18 @@ import asyncio
 import zlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from functools import partial
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends, Request
 from starlette.types import Receive, Scope
 
 from service.core import Service
 from service.errors import ClientGone, MalformedRequest, over_limit, quoted
+from service.http.access import Access, Role
 from service.http.connection import BODY_ARRIVED, CROWDED, while_connected
 from service.serving.inference import BULKY_BYTES
-from service.wire.documents import Model, parse_request
+from service.storage.records import Record
+from service.wire.documents import Model, parse_object, parse_request
 from service.wire.pacing import Spool
 
 SCOPE_KEY = "narrowcast.exchange"
@@ -22,13 +24,24 @@ Parsed = TypeVar("Parsed")
 
 
 class Exchange:
-    __slots__ = ("_receive", "_scope", "error_code", "headers", "held_bytes", "network_id", "service")
+    __slots__ = (
+        "_receive",
+        "_scope",
+        "error_code",
+        "headers",
+        "held_bytes",
+        "model",
+        "network_id",
+        "service",
+    )
 
     def __init__(self, service: Service, scope: Scope, receive: Receive) -> None:
         self.service = service
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         self.held_bytes = 0
         self.network_id: str | None = None
+        self.model = ""
+        """The published name that was asked for."""
         self.error_code: str | None = None
         self._scope = scope
         self._receive = receive
@@ -40,6 +53,10 @@ class Exchange:
     @property
     def path(self) -> str:
         return str(self._scope["path"])
+
+    @property
+    def has_full_key(self) -> bool:
+        return Access(self.service.settings).role_of(self.headers.get(b"authorization", b"")) == Role.FULL
 
     def header(self, name: bytes) -> str:
         return self.headers.get(name, b"").decode("latin-1")
@@ -69,6 +86,18 @@ class Exchange:
         settings = self.service.settings
         parse = partial(parse_request, model, text, settings.max_json_depth, settings.max_json_values)
         return await parse_body(parse, len(text))
+
+    async def parse_object(self, text: bytes) -> dict[str, Any]:
+        settings = self.service.settings
+        return await parse_body(
+            partial(parse_object, text, settings.max_json_depth, settings.max_json_values), len(text)
+        )
+
+    async def resolve(self, ref: str) -> Record:
+        """What should answer this request. The log and the metrics get to know it."""
+        target = await self.service.rollover.resolve(ref)
+        self.network_id, self.model = target.record.network_id, target.name or ""
+        return target.record
 
     async def chunks(self, setting: str) -> AsyncIterator[bytes]:
         """The body as it arrives, inflated, up to the number of bytes in the named setting."""

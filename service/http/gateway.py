@@ -44,7 +44,10 @@ class Gateway:
         self._app = app
         self._service = service
         self._access = Access(service.settings)
-        self._inference = [(compile_path(path)[0], path, handler) for path, handler in inference_routes]
+        self._plain = {path: handler for path, handler in inference_routes if "{" not in path}
+        self._inference = [
+            (compile_path(path)[0], path, handler) for path, handler in inference_routes if "{" in path
+        ]
         self._request_log = request_log
         self._id_prefix = secrets.token_hex(6)
         self._id_counter = itertools.count(1)
@@ -106,8 +109,8 @@ class Gateway:
         if inference_route:
             self._service.traffic.record(seconds, succeeded=status == 200)
         route: str = inference_route or getattr(scope.get("route"), "path", "other")
-        self._requests(route, exchange.error_code or "ok").inc()
-        self._request_seconds(route).observe(seconds)
+        self._requests(route, exchange.error_code or "ok", exchange.model).inc()
+        self._request_seconds(route, exchange.model).observe(seconds)
         if self._request_log and (status != 200 or scope["path"] not in _MONITORING):
             fields = {
                 "request_id": request_id,
@@ -124,6 +127,8 @@ class Gateway:
         self, method: str, path: str
     ) -> tuple[str | None, InferenceHandler | None, dict[str, str]]:
         if method == "POST":
+            if plain := self._plain.get(path):
+                return path, plain, {}
             for pattern, route, handler in self._inference:
                 if match := pattern.match(path):
                     return route, handler, match.groupdict()

@@ -8,28 +8,15 @@ from fastapi.openapi.utils import get_openapi
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
-from engine import Options
 from service.http.access import Role, role_needed
 from service.http.replies import JSON
-from service.wire.protocol_schemas import V2IndexRequest, V2InferRequest, V2LoadRequest
-from service.wire.schemas import InferRequest
-from service.wire.text_schemas import ClassifyRequest, EmbeddingsRequest, RerankRequest
 
-_BODY_MODELS = (
-    ClassifyRequest,
-    EmbeddingsRequest,
-    RerankRequest,
-    InferRequest,
-    Options,
-    V2InferRequest,
-    V2IndexRequest,
-    V2LoadRequest,
-)
+_BODY_MODELS: list[type[BaseModel]] = []
 _REFERENCE = "#/components/schemas/{model}"
 
 
 def schema_of(model: type[BaseModel]) -> dict[str, str]:
-    assert model in _BODY_MODELS
+    _BODY_MODELS.append(model)
     return {"$ref": _REFERENCE.format(model=model.__name__)}
 
 

@@ -7,8 +7,9 @@ from pydantic import BaseModel
 from starlette.responses import Response
 
 from service.errors import INTERNAL_ERROR, Problem
+from service.http.dialects import DIALECTS
 from service.http.exchange import Exchange
-from service.wire.text_schemas import CohereProblem, OpenAiError, OpenAiProblem
+from service.wire.task_schemas import CohereProblem, OpenAiError, OpenAiProblem, TeiProblem
 
 STATUS_BY_CODE = {
     "malformed_request": 400,
@@ -16,6 +17,7 @@ STATUS_BY_CODE = {
     "forbidden": 403,
     "not_found": 404,
     "in_use": 409,
+    "meaning_changed": 409,
     "too_large": 413,
     "conflicting_precision": 422,
     "invalid_options": 422,
@@ -33,6 +35,7 @@ STATUS_BY_CODE = {
 }
 _HEADERS_BY_STATUS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}
 JSON = "application/json"
+PROBLEMS: dict[str, type[BaseModel]] = {"openai": OpenAiProblem, "cohere": CohereProblem, "tei": TeiProblem}
 
 
 class BytesReply(Response):
@@ -62,9 +65,15 @@ def problem_reply(
 
 
 def _as_its_clients_read_it(problem: Problem, status: int, path: str) -> BaseModel:
-    if path in ("/v1/rerank", "/v2/rerank"):
+    dialect = DIALECTS.get(path) or (
+        "tei" if path == "/info" else "openai" if path.startswith("/v1/") else None
+    )
+    if dialect == "cohere":
         return CohereProblem(message=problem.error, code=problem.code)
-    if path.startswith("/v1/"):
+    if dialect == "tei":
+        error_type: Any = "Validation" if status < 500 else "Overloaded" if status == 503 else "Backend"
+        return TeiProblem(error=problem.error, error_type=error_type, code=problem.code)
+    if dialect == "openai":
         kind = "invalid_request_error" if status < 500 else "server_error"
         return OpenAiProblem(error=OpenAiError(message=problem.error, type=kind, code=problem.code))
     return problem

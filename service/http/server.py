@@ -11,17 +11,15 @@ from types import FrameType
 import uvicorn
 
 from service.core import Service
+from service.errors import CannotStart
 from service.http.app import create_app
 from service.http.connection import Connection
 from service.monitoring.logs import configure_logging
 from service.settings import Settings
 from service.storage.bucket import BucketMisconfigured
+from service.storage.privacy import make_private, with_stored_keys
 
 log = logging.getLogger(__name__)
-
-
-class CannotStart(Exception):
-    pass
 
 
 class _Server(uvicorn.Server):
@@ -35,6 +33,9 @@ class _Server(uvicorn.Server):
         gc.freeze()  # Or every full collection walks all the modules, in the middle of some request.
         log.info("serving on %s", self._url)
         print(f"Narrowcast is serving on {self._url}", flush=True)
+
+    async def on_tick(self, counter: int) -> bool:
+        return await super().on_tick(counter) or self._service.start_failure is not None
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         # Unlike uvicorn's, this lets a server that has drained exit with status 0.
@@ -51,7 +52,8 @@ def serve(settings: Settings) -> None:
     if warning := settings.memory_warning():
         log.warning("%s", warning)
     try:
-        service = Service(settings)
+        make_private(settings)
+        service = Service(with_stored_keys(settings))
     except OSError as error:
         raise CannotStart(f"cannot use {error.filename or settings.data_dir}: {error.strerror}.") from None
     except BucketMisconfigured as error:
@@ -70,6 +72,8 @@ def serve(settings: Settings) -> None:
         timeout_graceful_shutdown=math.ceil(settings.drain_timeout_seconds),
     )
     _Server(config, service, url).run([listener])
+    if service.start_failure:
+        raise CannotStart(service.start_failure)
     if stuck := service.pool.stuck_ids(0):
         log.error("exiting although a run of network %s has not stopped", stuck[0])
         json_log.close()

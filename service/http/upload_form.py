@@ -13,7 +13,7 @@ from python_multipart.multipart import parse_options_header
 
 import engine
 from engine.errors import did_you_mean
-from service.builds.candidates import Question, pose_question
+from service.builds.candidates import DEFAULT_SECONDS, Question, pose_question
 from service.builds.uploads import BlobWriter, Upload, data_writer, text_writer, unpack_if_zip
 from service.catalog.refs import check_name
 from service.errors import MalformedRequest, over_limit, quoted
@@ -25,9 +25,8 @@ from service.wire.schemas import Goal
 
 _REPEATED_PARTS = ("data", "samples", "text")
 _FILE_PARTS = ("model", *_REPEATED_PARTS)
-_TEXT_PARTS = ("source", "options", "name")
+_TEXT_PARTS = ("source", "options", "name", "replace")
 _COMPARISON_PARTS = ("goal", "seconds", "store")
-DEFAULT_SECONDS = 3
 _EXAMPLE = "as in: curl -F model=@model.onnx -F 'options={\"reduce_fp32_to_bf16\": true}'"
 
 
@@ -45,6 +44,7 @@ class _Form:
     goal: Goal | None = None
     seconds: float | None = None
     store: bool | None = None
+    replace: bool | None = None
 
     def check_part(self, part: str) -> None:
         if part not in _FILE_PARTS + self.text_parts:
@@ -69,8 +69,8 @@ class _Form:
             self.goal = _goal(text)
         elif part == "seconds":
             self.seconds = _seconds(text, self.settings)
-        elif part == "store":
-            self.store = _boolean(part, text)
+        elif part in ("store", "replace"):
+            setattr(self, part, _boolean(part, text))
         else:
             try:
                 given = parse_json(content, self.settings.max_json_depth, 'the part "options"')
@@ -215,8 +215,11 @@ async def _read_form(exchange: Exchange, form: _Form, folder: Path) -> Upload:
         origin = await service.networks.current(form.source)
         files = origin.files.model_copy(update={"samples": form.samples or origin.files.samples})
         options = form.options or engine.Options(**origin.options)
-        # How to pool is a fact about the model, which a change of precision must not lose.
-        options = options.model_copy(update={"pooling": options.pooling or origin.options.get("pooling")})
+        # How a text is read is a fact about the model, which a change of precision must not lose.
+        inherited = {name: value for name, value in origin.options.items() if name in engine.TEXT_OPTIONS}
+        options = options.model_copy(
+            update={name: inherited[name] for name in inherited.keys() - options.model_fields_set}
+        )
         upload = Upload(folder, files, options, form.name, origin)
     else:
         files = Manifest(
@@ -225,7 +228,7 @@ async def _read_form(exchange: Exchange, form: _Form, folder: Path) -> Upload:
         files = await asyncio.to_thread(unpack_if_zip, folder, files, service.settings)
         upload = Upload(folder, files, form.options or engine.Options(), form.name)
     await asyncio.to_thread(engine.check_backends, upload.options)
-    return upload
+    return replace(upload, replaces=bool(form.replace))
 
 
 async def _read_multipart(exchange: Exchange, boundary: bytes, form: _Form, folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""Prometheus metrics. No label takes its value from a client, so the number of series is bounded."""
+"""Prometheus metrics. A label's value is the server's own or a published name, so the number of series is bounded."""
 
 from collections import Counter as Tally
 from collections.abc import Callable, Iterable
@@ -33,9 +33,15 @@ class Metrics:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = CollectorRegistry()
         ProcessCollector(namespace="narrowcast", registry=self._registry)
-        self.requests = self._counter("requests", "Requests, by route and error code", "route", "outcome")
+        self.requests = self._counter(
+            "requests", "Requests, by route, error code and name", "route", "outcome", "model"
+        )
         self.request_seconds = self._histogram(
-            "request_duration_seconds", "From a request's headers to its reply", _REQUEST_SECONDS, "route"
+            "request_duration_seconds",
+            "From a request's headers to its reply",
+            _REQUEST_SECONDS,
+            "route",
+            "model",
         )
         self.queue_seconds = self._histogram(
             "queue_duration_seconds", "An inference's wait for its network", _REQUEST_SECONDS

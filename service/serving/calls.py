@@ -41,6 +41,8 @@ class Call:
     """By default, requests are merged by rows if the network allows it."""
     execute: Callable[[engine.Network, Feed, engine.RunControl, bool], engine.RunResult] | None = None
     """Runs a feed that is not the network's tensors. The flag allows a rerun in float32."""
+    advance: "Callable[[Outcome], Feed | None] | None" = None
+    """Takes each run's outcome, on its thread. While it gives another feed, the request goes back to the queue."""
     runs_at_once: int = 1
     """How many of the network's runs may go on together, if that is more than the settings allow."""
 

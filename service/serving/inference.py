@@ -12,13 +12,13 @@ from service.monitoring.metrics import Metrics
 from service.serving.batching import rows_of
 from service.serving.calls import Call, Feed, Outcome
 from service.serving.pool import NetworkPool, Slot
-from service.serving.texts import TextBatcher, TextCall, TextOutcome, run_texts
+from service.serving.tasks import TaskCall, TaskOutcome, TokenBatcher, run_task
 from service.settings import Settings
 from service.storage.records import Record
 
 BULKY_BYTES = 256 << 10
 Reply = TypeVar("Reply")
-Kind = TypeVar("Kind", Call, TextCall)
+Kind = TypeVar("Kind", Call, TaskCall)
 Computed = TypeVar("Computed", bound=Outcome)
 
 
@@ -29,17 +29,15 @@ class Inference:
         self._settings = settings
         self._pool = pool
         self._metrics = metrics
-        self._text_batcher = TextBatcher.of(settings, threads or engine.default_threads())
+        self._token_batcher = TokenBatcher.of(settings, threads or engine.default_threads())
 
     async def run(self, record: Record, call: Call, encode: Callable[[Outcome], Reply]) -> Reply:
         """Await nothing between resolving `record` and this call, or a delete could come between."""
         return await self._serve(record, call, self._compute, encode)
 
-    async def run_texts(
-        self, record: Record, call: TextCall, encode: Callable[[TextOutcome], Reply]
-    ) -> Reply:
-        """As `run`, for a network that has a tokenizer."""
-        return await self._serve(record, call, self._compute_texts, encode)
+    async def run_task(self, record: Record, call: TaskCall, encode: Callable[[TaskOutcome], Reply]) -> Reply:
+        """As `run`, for a network that takes texts or images."""
+        return await self._serve(record, call, self._compute_task, encode)
 
     async def _serve(
         self,
@@ -80,13 +78,13 @@ class Inference:
         self._metrics.queue_seconds.observe(outcome.queue_ns / 1e9)
         return reply
 
-    async def _compute_texts(
-        self, slot: Slot, call: TextCall, accepted_ns: int, deadline: float
-    ) -> TextOutcome:
+    async def _compute_task(
+        self, slot: Slot, call: TaskCall, accepted_ns: int, deadline: float
+    ) -> TaskOutcome:
         scheduler = slot.scheduler or await slot.loaded(deadline)
-        outcome = await run_texts(scheduler, call, self._text_batcher, accepted_ns, deadline)
+        outcome = await run_task(scheduler, call, self._token_batcher, accepted_ns, deadline)
         slot.statistics.input_ns += outcome.input_ns
-        slot.statistics.rows += len(call.texts)
+        slot.statistics.rows += len(outcome.answers.items)
         return outcome
 
     async def _compute(self, slot: Slot, call: Call, accepted_ns: int, deadline: float) -> Outcome:

@@ -78,7 +78,9 @@ class NetworkPool:
 
     @property
     def memory_bytes(self) -> int:
-        return sum(slot.memory_bytes for slot in self._slots)
+        encoders = (slot.scheduler.network.encoder for slot in self._slots if slot.scheduler)
+        shared = {key: size for encoder in encoders if encoder for key, size in encoder.shared_memory.items()}
+        return sum(slot.memory_bytes for slot in self._slots) + sum(shared.values())
 
     @property
     def waiting(self) -> int:
@@ -204,7 +206,7 @@ class NetworkPool:
         async with self._one_load_at_a_time:
             await self._make_room(built.description.summary.weight_bytes_after)
             network = await asyncio.to_thread(
-                engine.load, self._cache.folder(network_id), threads=self._threads
+                engine.load, self._cache.folder(network_id), threads=self._threads, isolated=True
             )
             slot.scheduler = Scheduler(
                 network, slot.statistics, self._settings, self._executor, self._metrics

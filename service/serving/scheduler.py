@@ -60,7 +60,7 @@ class Scheduler:
         """`feed` has been checked; `deadline` is on the event loop's clock."""
         plain = not (call.profile or call.debug)
         ticket = Ticket(call, feed, queued_ns, (call.batcher or self._by_rows) if plain else None)
-        shapes = shapes_of(feed) if plain and self._may_run_on_loop else None
+        shapes = shapes_of(feed) if plain and self._may_run_on_loop and not call.execute else None
         outcome = None
         if shapes in self._quick and not self._workers:
             if call.crowded and ticket.batcher:
@@ -116,19 +116,33 @@ class Scheduler:
     def _work(self) -> None:
         """One batch, then back in line, so that a busy network cannot keep a thread from the others."""
         self._running.append(batch := self._queue.take_batch())
-        results = self._runner.answer(batch)
+        results = list(map(self._finished, batch, self._runner.answer(batch)))
         with self._lock:
             self._running.remove(batch)
             if self._queue:
                 self._executor.submit(self._work)
             else:
                 self._workers -= 1
-        self._loop.call_soon_threadsafe(_deliver, batch, results)
+        if any(results):
+            self._loop.call_soon_threadsafe(_deliver, batch, results)
+
+    def _finished(self, ticket: Ticket, result: Outcome | Exception) -> Outcome | Exception | None:
+        """None for a ticket that has more to do, and waits again."""
+        if isinstance(result, Exception) or ticket.call.advance is None or ticket.abandoned_at:
+            return result
+        try:
+            if (feed := ticket.call.advance(result)) is None:
+                return result
+        except Exception as error:
+            return error
+        ticket.feed = feed
+        self._queue.add(ticket)
+        return None
 
 
-def _deliver(batch: list[Ticket], results: Sequence[Outcome | Exception]) -> None:
+def _deliver(batch: list[Ticket], results: Sequence[Outcome | Exception | None]) -> None:
     for ticket, result in zip(batch, results, strict=True):
-        if ticket.answer is None or ticket.answer.done():
+        if result is None or ticket.answer is None or ticket.answer.done():
             continue
         if isinstance(result, Exception):
             ticket.answer.set_exception(result)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import threading
 from collections.abc import Container
 from contextlib import suppress
@@ -9,9 +10,12 @@ from pathlib import Path
 
 import engine
 from service.monitoring.metrics import Metrics
+from service.storage.records import ID_PATTERN
 from service.storage.workspace import remove_folder
 
 log = logging.getLogger(__name__)
+
+_ENTRY = re.compile(f"({ID_PATTERN})-")
 
 
 class Cache:
@@ -29,6 +33,10 @@ class Cache:
 
     def folder(self, network_id: str) -> Path:
         return self._root / f"{network_id}-{self._fingerprint}"
+
+    def network_ids(self) -> set[str]:
+        """Those with an entry, of whichever engine."""
+        return {found[1] for entry in self._root.glob("*") if (found := _ENTRY.match(entry.name))}
 
     def peek(self, network_id: str) -> engine.Description | None:
         """The entry's description, without counting as a use."""

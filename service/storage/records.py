@@ -21,7 +21,7 @@ FORMAT = 1
 MODEL_FILE = "uploaded-model"
 MODEL_PATH = PurePosixPath("source", MODEL_FILE)
 TEXT_FOLDER = PurePosixPath("text")
-TEXT_SUFFIXES = (".txt", ".tsv", ".jsonl")
+TEXT_SUFFIXES = (".txt", ".tsv", ".jsonl", ".csv")
 
 ID_PATTERN = "[0-9a-f]{24}"
 NetworkId = Annotated[str, Field(pattern=f"^{ID_PATTERN}$")]
@@ -75,7 +75,7 @@ class Manifest(_Frozen):
     outside: list[Blob] = []
     """A zip's files outside the model's folder, by their paths in it. No build reads them, so no id counts them."""
     text: list[Blob] = []
-    """The tokenizer and what else the model's folder says, by their paths in it."""
+    """The tokenizer or image processor, and what else the model's folder says, by their paths in it."""
 
     @field_validator("data", "text")
     @classmethod
@@ -135,11 +135,27 @@ class Record(Document):
     raised: list[RaisedLayer] = []
     edition: int = FIRST_EDITION
     """The rules that it is built by."""
+    tasks: list[str] | None = None
+    """Null in a record of the first edition."""
+    modality: str = "text"
+
+    @property
+    def has_tasks(self) -> bool:
+        return bool(self.files.text if self.tasks is None else self.tasks)
 
 
 class Version(Document):
     network_id: NetworkId
     created: datetime
+
+
+class Applied(Document):
+    """What came of a server's entry for a name."""
+
+    digest: str
+    network_id: NetworkId
+    after_version: int
+    """The name's latest version at that time."""
 
 
 class Tombstone(Document):

@@ -3,9 +3,11 @@
 networks/<id>.json                  the record
 uploads/<id>-<token>/...            the model, its data and the samples; in a folder, equal files are hard links
 names/<name>/<version>.json         a version; beside it, <version>.retired is its tombstone
+entries/names/<name>/<n>.json       what a server's --model made for the name, the highest being the latest
 jobs/<token>/<step>.json            a job's state, the highest step being the latest
 jobs/<token>/000000.cancel          a request to stop it, for whichever server runs it
 deletes/<token>/<id>                a delete in progress
+staging/<token>/<id>                a notice that the files of a network are being written or removed
 """
 
 import hashlib
@@ -21,6 +23,7 @@ from service.storage.locks import kernel_id
 from service.storage.objects import STAGING, Objects, fresh_token, token_age
 from service.storage.records import (
     ID_PATTERN,
+    Applied,
     Blob,
     Manifest,
     Record,
@@ -95,11 +98,25 @@ class Store:
         notices = (key for key in self._objects.keys("deletes") if key.endswith(network_id))
         return any(map(self._is_in_force, notices)) or bool(self._objects.is_locked(_record_key(network_id)))
 
+    @contextmanager
+    def changing_files(self, network_id: str) -> Iterator[None]:
+        """If this server dies meanwhile, the next sweep on its host can tell, and need not wait for a day."""
+        folder = f"{STAGING}/{fresh_token()}"
+        try:
+            with suppress(StorageFull):  # A delete must work on a full disk.
+                self._objects.create(f"{folder}/{network_id}", kernel_id())
+            with self._objects.lock(f"{folder}/{network_id}"):
+                yield
+        finally:
+            with suppress(StoreUnavailable):
+                self._objects.delete_tree(folder)
+
     def _is_in_force(self, notice: str) -> bool:
-        if token_age(notice.split("/")[1]) >= DELETE_LEASE_SECONDS:
-            return False
-        # Unlocked, its server is dead, or has yet to look for versions. But another host's lock may not show.
-        return self._objects.is_locked(notice) is not False or self._objects.read(notice) != kernel_id()
+        return token_age(notice.split("/")[1]) < DELETE_LEASE_SECONDS and not self._is_abandoned(notice)
+
+    def _is_abandoned(self, notice: str) -> bool:
+        # Unlocked, its server is dead, or has yet to begin. But another host's lock may not show.
+        return self._objects.is_locked(notice) is False and self._objects.read(notice) == kernel_id()
 
     def put_upload(
         self, network_id: str, files: Manifest, folder: Path, stored: Iterable[Record] = ()
@@ -187,6 +204,20 @@ class Store:
             if not self._objects.link(f"{version}.json", f"{version}.retired"):
                 raise
 
+    def last_applied(self, name: str) -> tuple[int, Applied | None]:
+        """With its number, or 0."""
+        key = max(self._objects.keys(f"entries/{_name_prefix(name)}"), default=None)
+        if key is None:
+            return 0, None
+        return int(key[-14:-5]), parse_document(
+            Applied, self._objects.read(key) or b"", f"the entry of {name}"
+        )
+
+    def create_applied(self, name: str, number: int, applied: Applied) -> bool:
+        return self._objects.create(
+            f"entries/{_name_prefix(name)}/{number:09}.json", applied.model_dump_json().encode()
+        )
+
     def append_job_step(self, job_id: str, step: int, content: bytes) -> None:
         self._objects.create(f"jobs/{job_id}/{step:06}.json", content)
 
@@ -206,9 +237,15 @@ class Store:
             for token in self._objects.children(area):
                 if token_age(token) > older_than:
                     self._objects.delete_tree(f"{area}/{token}")
-        for upload in self._objects.children("uploads"):
+        # Listed before the notices: whoever is writing one of these has locked its notice by now.
+        uploads = self._objects.children("uploads")
+        notices = defaultdict(list)
+        for key in self._objects.keys(STAGING):
+            notices[key.rpartition("/")[2]].append(key)
+        for upload in uploads:
             network_id, _, token = upload.partition("-")
-            if token_age(token) > older_than and not self._may_be_named(network_id, upload):
+            is_abandoned = network_id in notices and all(map(self._is_abandoned, notices[network_id]))
+            if (is_abandoned or token_age(token) > older_than) and not self._may_be_named(network_id, upload):
                 self.delete_upload(upload)
         self._objects.keep_reserve()
 

@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from itertools import pairwise
 from typing import Any, TypeVar
 
 import orjson
@@ -12,7 +13,13 @@ from pydantic import BaseModel, ValidationError
 
 from engine.errors import did_you_mean, what_it_should_be
 from service.errors import MalformedRequest, quoted
-from service.wire.json_scan import TensorText, check_structure, set_tensors_aside
+from service.wire.json_scan import (
+    TensorText,
+    check_structure,
+    large_tensors,
+    lists_of_object,
+    set_tensors_aside,
+)
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -29,10 +36,7 @@ _SLIPS = {
 
 def parse_json(text: bytes, max_depth: int, what: str = "the body", max_values: int | None = None) -> Any:
     """With `max_values`, each large tensor comes back unparsed, as a `TensorText`, and is not counted."""
-    # The scans below read bytes, so they need UTF-8.
-    if not (encoding := json.detect_encoding(text)).startswith("utf-8"):
-        with _explained(what):
-            text = text.decode(encoding).encode()
+    text = _in_utf8(text, what)
     text, restore = set_tensors_aside(text) if max_values else (text, None)
     check_structure(text, max_depth, max_values, what)
     if not text or text.isspace():
@@ -47,12 +51,30 @@ def parse_numbers(label: str, tensor: TensorText) -> Iterator[list[Any]]:
         yield from map(_load, tensor.flat_lists())
 
 
+def items_as_sent(body: bytes, field: str) -> list[bytes]:
+    """The JSON of each item of a field's list, from a body that `parse_request` has accepted."""
+    body = _in_utf8(body, "the body")
+    for tensor in large_tensors(body):  # Their numbers are not checked yet.
+        for _ in parse_numbers("the body", tensor):
+            pass
+    *_, marks = (marks for key, marks in lists_of_object(body) if orjson.loads(body[key]) == field)
+    return [body[start + 1 : end] for start, end in pairwise(marks.tolist())]
+
+
 def parse_request(model: type[Model], text: bytes, max_depth: int, max_values: int | None = None) -> Model:
+    return validate_request(model, parse_object(text, max_depth, max_values))
+
+
+def parse_object(text: bytes, max_depth: int, max_values: int | None) -> dict[str, Any]:
     document = parse_json(text, max_depth, max_values=max_values)
     if not isinstance(document, dict):
         raise MalformedRequest(
             f"the body must be a JSON object, not {quoted(json.dumps(document, default=repr))}."
         )
+    return document
+
+
+def validate_request(model: type[Model], document: dict[str, Any]) -> Model:
     try:
         return model.model_validate(document)
     except ValidationError as error:
@@ -62,6 +84,14 @@ def parse_request(model: type[Model], text: bytes, max_depth: int, max_values: i
 
 def dump_json(document: object) -> bytes:
     return orjson.dumps(document, option=orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS)
+
+
+def _in_utf8(text: bytes, what: str) -> bytes:
+    """The scans read bytes, so they need UTF-8."""
+    if (encoding := json.detect_encoding(text)).startswith("utf-8"):
+        return text
+    with _explained(what):
+        return text.decode(encoding).encode()
 
 
 def _load(text: bytes, object_hook: Callable[[dict[str, Any]], object] | None = None) -> Any:

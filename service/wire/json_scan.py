@@ -56,7 +56,7 @@ class TensorText:
 
 def set_tensors_aside(text: bytes) -> tuple[bytes, Callable[[dict[str, Any]], object] | None]:
     """The text with a small object in place of each large tensor, and a parser's hook that swaps them back."""
-    if len(text) <= 16 * _SLICE_BYTES or not (tensors := list(_large_tensors(text))):
+    if len(text) <= 16 * _SLICE_BYTES or not (tensors := list(large_tensors(text))):
         return text, None
     token, kept, position = secrets.token_hex(16), [], 0
     for index, tensor in enumerate(tensors):
@@ -85,6 +85,28 @@ def check_structure(text: bytes, max_depth: int, max_values: int | None, what: s
             raise TooLarge(f"{refusal} A tensor's numbers do not count if all its rows have one length.")
 
 
+def lists_of_object(text: bytes) -> Iterator[tuple[slice, Any]]:
+    """For each list that is a value of the outermost object: its key, and where its own brackets and commas are.
+
+    The text must be valid JSON.
+    """
+    depth, found = 0, []
+    for offset, piece in _without_strings(text):
+        codes = np.frombuffer(piece, np.uint8)
+        steps = _DEPTH_STEP[codes]
+        depths = depth + np.cumsum(steps)
+        depth = int(depths[-1])
+        levels = depths + (steps < 0)  # A closing bracket belongs to what it closes.
+        places = np.flatnonzero(((steps != 0) | (codes == ord(",")) | (codes == ord(":"))) & (levels <= 2))
+        found.append(np.stack([offset + places, levels[places]]))
+    places, levels = np.concatenate(found, axis=1)
+    # The outermost marks are a brace, then a colon and a comma or a brace for each key.
+    outer = np.flatnonzero(levels == 1)
+    for before, colon, after in paced(zip(outer[::2], outer[1::2], outer[2::2], strict=False)):
+        if text[places[colon + 1]] == ord("["):
+            yield slice(places[before] + 1, places[colon]), places[colon + 1 : after]
+
+
 def _without_strings(text: bytes) -> Iterator[tuple[int, bytes]]:
     """Slices of the text and their offsets, with a quote in place of every byte of a string."""
     in_string = escaped = False
@@ -102,7 +124,7 @@ def _without_strings(text: bytes) -> Iterator[tuple[int, bytes]]:
         yield part.start, piece
 
 
-def _large_tensors(text: bytes) -> Iterator[TensorText]:
+def large_tensors(text: bytes) -> Iterator[TensorText]:
     """Those that are the value of a key, as every tensor of a request is, and outlast a slice."""
     start, after_colon = 0, False
     for offset, piece in _without_strings(text):

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, SkipValidation
 
-from engine import Accuracy, BackendInfo, Batching, LayerInfo, Summary, TensorInfo, TextInfo
+from engine import Accuracy, BackendInfo, Batching, LayerInfo, Summary, TaskInfo, TensorInfo
 
 
 class Schema(BaseModel):
@@ -60,9 +60,19 @@ class Network(_NetworkHead):
     speed: Speed | None = None
     """Null if there was no request to time."""
     batching: Batching
-    text: TextInfo | None = None
+    text: TaskInfo | None = None
     """Null unless the network takes texts."""
+    image: TaskInfo | None = None
+    """Null unless it takes images."""
     warnings: list[str]
+
+
+class Publication(Schema):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    name: str
+    replace: bool = False
+    """Lets the name move to another task or another vector space."""
 
 
 class NetworkPage(Schema):

@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from service.errors import Forbidden
+from service.errors import Forbidden, Unauthorized
 from service.http.access import Access
+from service.storage.privacy import with_stored_keys
 from tests.deploy.tools import ROOT, run
 
 CLUSTER = {"replica-1", "replica-2", "proxy", "seaweedfs", "create-bucket"}
@@ -36,19 +37,32 @@ def test_a_profile_publishes_on_loopback_and_mounts_what_exists(profiles, added)
 
 
 @pytest.mark.parametrize("name", ["narrowcast", "replica-1", "replica-2"])
-def test_a_server_starts_and_answers_prometheus_but_not_a_foreign_host(settings_in_container, name):
+def test_a_server_starts_with_keys_of_which_prometheus_has_the_lesser(settings_in_container, tmp_path, name):
     service = services("cluster")[name]
     settings = settings_in_container(service["environment"])
-    assert [mount["target"] for mount in service["volumes"]] == [str(settings.data_dir)]
+    assert [mount["target"] for mount in service["volumes"]] == [
+        str(settings.data_dir),
+        str(settings.keys_dir),
+    ]
     assert int(service["stop_grace_period"].removesuffix("s")) > settings.drain_timeout_seconds
 
     (scrape,) = yaml.safe_load((ROOT / "deploy/prometheus/prometheus.yml").read_text())["scrape_configs"]
     target = f"{name}:{settings.port}"
     assert target in scrape["static_configs"][0]["targets"]
-    for host in (target, "127.0.0.1:8000", "localhost:8080"):
-        Access(settings).check("GET", "/metrics", {b"host": host.encode()})
+    assert service["volumes"][1]["source"] in {
+        mount["source"]
+        for mount in services("monitoring")["prometheus"]["volumes"]
+        if mount["target"] == "/keys"
+    }
+
+    access = Access(with_stored_keys(settings.model_copy(update={"keys_dir": tmp_path})))
+    key_file = tmp_path / Path(scrape["authorization"]["credentials_file"]).relative_to(settings.keys_dir)
+    scraping = {b"host": target.encode(), b"authorization": b"Bearer " + key_file.read_bytes().strip()}
+    access.check("GET", "/metrics", scraping)
     with pytest.raises(Forbidden):
-        Access(settings).check("GET", "/metrics", {b"host": b"rebound.example"})
+        access.check("POST", "/optimize", scraping)
+    with pytest.raises(Unauthorized):
+        access.check("GET", "/metrics", {b"host": b"127.0.0.1:8000"})
 
 
 def test_the_proxy_streams_the_routes_that_take_a_model_and_no_others():

@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
@@ -19,10 +20,11 @@ QUERIES = [
 ]
 
 
-def test_promtool_accepts_the_configuration_and_its_rules():
-    assert f"{len(GROUP['rules'])} rules found" in run(
-        "promtool", "check", "config", "deploy/prometheus/prometheus.yml"
-    )
+def test_promtool_accepts_the_configuration_and_its_rules(tmp_path):
+    config = shutil.copytree(ROOT / "deploy/prometheus", tmp_path / "prometheus") / "prometheus.yml"
+    (tmp_path / "infer-key").write_text("a-key")
+    config.write_text(config.read_text().replace("/keys/", f"{tmp_path}/"))
+    assert f"{len(GROUP['rules'])} rules found" in run("promtool", "check", "config", config)
 
 
 def test_alerts_fire_when_they_should_and_only_then():

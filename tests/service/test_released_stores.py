@@ -4,6 +4,8 @@ import asyncio
 import json
 import shutil
 
+import pytest
+
 from engine import Options
 from service.builds.jobs import Jobs
 from service.catalog.registry import Registry
@@ -58,3 +60,31 @@ def test_networks_answer_with_their_options_and_a_zip_finds_its_network_again(la
     files = {"repo/onnx/m.onnx": model, "repo/onnx/weights.bin": data, "repo/README": b"hello"}
     again = server.optimize(zipped(files), name="zipped").json()
     assert (again["version"], again["cached"]) == (1, True)
+
+
+def numbers_in(value):
+    if isinstance(value, dict | list):
+        return [
+            number
+            for item in (value.values() if isinstance(value, dict) else value)
+            for number in numbers_in(item)
+        ]
+    return [value] * isinstance(value, int | float)
+
+
+def test_networks_answer_as_they_did_and_a_new_upload_follows_todays_rules(launch, tmp_path):
+    shutil.copytree(KEPT_STORE.with_name("0.1-texts"), tmp_path / "old/store")
+    server = launch(data_dir=tmp_path / "old")
+    for case in json.loads(KEPT_STORE.with_name("0.1-texts.json").read_text()):
+        reply = server.http.post(case["route"], json=case["body"]).raise_for_status().json()
+        found, expected = numbers_in({key: reply[key] for key in case["reply"]}), numbers_in(case["reply"])
+        is_lowered = case["body"].get("model") in ("guessed", "cls")
+        assert found == pytest.approx(expected, abs=0.01 if is_lowered else 1e-4), case["body"]
+    assert server.client.job(next((tmp_path / "old/store/jobs").iterdir()).name).network.text.pooling == "cls"
+    assert server.client.rerank(None, "q", ["a"]).model == "reranker"
+
+    stored = server.client.network("whole")
+    for _ in range(2):
+        again = server.client.optimize(KEPT_STORE.parents[2] / "faults/saved-dimensions")
+        assert (stored.text.size, again.text.size) == (32, 8)
+    assert again.cached and again.network_id != stored.network_id

@@ -17,7 +17,7 @@ def test_help_loads_no_runtime(command):
     helped = run("-X", "importtime", "-m", "service", *command, "--help")
     imported = {line.rpartition("|")[2].strip() for line in helped.stderr.splitlines()}
     assert (helped.returncode, "Start the server" in helped.stdout, "typer" in imported) == (0, True, True)
-    assert not imported & {"numpy", "onnx", "onnxruntime", "fastapi", "engine"}
+    assert not imported & {"numpy", "onnx", "onnxruntime", "fastapi", "engine.exports"}
 
 
 def test_a_flag_beats_the_environment(monkeypatch):

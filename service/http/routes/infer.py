@@ -39,8 +39,7 @@ async def infer(exchange: CurrentExchange) -> Response:
         debug=request.debug,
         timeout_seconds=request.timeout_ms and request.timeout_ms / 1000,
     )
-    record = (await service.rollover.resolve(request.network)).record
-    exchange.network_id = record.network_id
+    record = await exchange.resolve(request.network)
     reply = await service.inference.run(record, call, partial(_encode, record, request))
     return BytesReply(reply, JSON.encode())
 

@@ -8,13 +8,15 @@ from fastapi import APIRouter, Path, Query, Response
 from fastapi.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
+from service.catalog.refs import check_name
 from service.core import Service
-from service.http.exchange import CurrentService
-from service.http.openapi import with_example
+from service.http.exchange import CurrentExchange, CurrentService
+from service.http.openapi import json_body, with_example
+from service.http.redaction import redacted_graph, redacted_network, redacted_page
 from service.http.replies import errors
 from service.http.routes import examples
 from service.settings import MIB
-from service.wire.schemas import Network, NetworkPage
+from service.wire.schemas import Network, NetworkPage, Publication
 
 router = APIRouter(tags=["Networks"])
 
@@ -25,6 +27,7 @@ Retire = Annotated[
     tuple[str, ...],
     Query(description="With an id: versions to retire with it. If any other points to it, nothing changes."),
 ]
+Replace = Annotated[bool, Query(description="Lets a name fall back to another task or another vector space.")]
 _BUILD_ERRORS = errors(404, 413, 422, 507)
 _DOT = "text/vnd.graphviz"
 _MODEL_TYPES = {".onnx": "application/octet-stream", ".zip": "application/zip"}
@@ -32,27 +35,50 @@ _MODEL_TYPES = {".onnx": "application/octet-stream", ".zip": "application/zip"}
 
 @router.get("/networks", responses=errors(400))
 async def list_networks(
-    service: CurrentService,
+    exchange: CurrentExchange,
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
     cursor: Annotated[str, Query(pattern="^([0-9a-f]{36})?$", description="A page's `next`.")] = "",
 ) -> NetworkPage:
     """The stored networks, without their layers."""
-    return await service.networks.page(limit, cursor)
+    page = await exchange.service.networks.page(limit, cursor)
+    return page if exchange.has_full_key else redacted_page(page)
 
 
 @router.get(
     "/networks/{ref}",
     responses={200: with_example("The network.", Network, examples.NETWORK), **_BUILD_ERRORS},
 )
-async def get_network(service: CurrentService, ref: Ref) -> Network:
+async def get_network(exchange: CurrentExchange, ref: Ref) -> Network:
     """One network with its layers. If this server's cache lacks it, it is built again first."""
-    return await service.networks.describe(ref)
+    network = await exchange.service.networks.describe(ref)
+    return network if exchange.has_full_key else await asyncio.to_thread(redacted_network, network)
+
+
+@router.post(
+    "/networks/{ref}/publish",
+    responses={
+        200: with_example("The network.", Network, examples.NETWORK),
+        **errors(400, 409),
+        **_BUILD_ERRORS,
+    },
+    openapi_extra=json_body(Publication, {"iris": {"name": "iris"}}),
+)
+async def publish_network(exchange: CurrentExchange, ref: Ref) -> Network:
+    """Make a stored network a name's next version, unless it is the latest already."""
+    service = exchange.service
+    asked = await exchange.parse(Publication, await exchange.body())
+    network = await service.networks.publish(ref, check_name(asked.name), asked.replace)
+    service.rollover.release(asked.name)
+    exchange.network_id = network.network_id
+    return network
 
 
 @router.delete("/networks/{ref}", status_code=204, responses=errors(400, 404, 409, 507))
-async def delete_network(service: CurrentService, ref: Ref, retire: Retire = ()) -> None:
+async def delete_network(
+    service: CurrentService, ref: Ref, retire: Retire = (), replace: Replace = False
+) -> None:
     """Retire `name:version` or all of `name`; or remove an id to which no version points."""
-    await service.networks.delete(ref, retire)
+    await service.networks.delete(ref, retire, replace)
 
 
 @router.get(
@@ -60,10 +86,12 @@ async def delete_network(service: CurrentService, ref: Ref, retire: Retire = ())
     response_class=Response,
     responses={200: {"content": {_DOT: {"schema": {"type": "string"}}}}, **_BUILD_ERRORS},
 )
-async def get_graph(service: CurrentService, ref: Ref) -> Response:
+async def get_graph(exchange: CurrentExchange, ref: Ref) -> Response:
     """The optimized graph, for Graphviz."""
+    service = exchange.service
     network = await service.pool.load((await service.networks.resolve(ref)).record)
-    return Response(await asyncio.to_thread(network.to_dot), media_type=_DOT)
+    dot = await asyncio.to_thread(network.to_dot)
+    return Response(dot if exchange.has_full_key else redacted_graph(dot), media_type=_DOT)
 
 
 @router.get(

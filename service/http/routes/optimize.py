@@ -7,14 +7,16 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Header, Response
 
 from engine import Options
+from service.builds.candidates import DEFAULT_SECONDS
 from service.builds.processes import ignore_progress
 from service.catalog.refs import NAME_PATTERN
 from service.http.accepted import Work, accept
 from service.http.exchange import CurrentExchange, CurrentService
 from service.http.openapi import schema_of, with_example
+from service.http.redaction import redacted_job
 from service.http.replies import JSON, document_reply, errors
 from service.http.routes import examples
-from service.http.upload_form import DEFAULT_SECONDS, read_comparison, read_upload
+from service.http.upload_form import read_comparison, read_upload
 from service.wire.schemas import Comparison, Job, Network
 
 router = APIRouter(tags=["Networks"])
@@ -29,9 +31,7 @@ _PARTS: dict[str, Any] = {
     | {"description": "An ONNX or TFLite file, or a zip of an ONNX file and its external data."},
     "data": _FILES | {"description": "External data, named as the model names it."},
     "text": _FILES
-    | {
-        "description": "For a text model: `tokenizer.json` and the folder's other files, under their paths in it."
-    },
+    | {"description": "The files of the model's folder, such as `tokenizer.json`, under their paths in it."},
     "source": {
         "type": "string",
         "default": "",
@@ -42,13 +42,18 @@ _PARTS: dict[str, Any] = {
     "samples": _FILES
     | {
         "description": "Each an .npz of one realistic request, or an .npy for a model with one input. "
-        "With `text`, also a .txt or .jsonl file of texts."
+        "Also a .csv or .tsv table. With `text`, also a .txt or .jsonl file of texts, or an image."
     },
     "name": {
         "type": "string",
         "pattern": f"^{NAME_PATTERN}$",
         "examples": ["iris"],
         "description": "Publishes the network as this name's next version.",
+    },
+    "replace": {
+        "type": "boolean",
+        "default": False,
+        "description": "Lets the name move to a network with another task or another vector space.",
     },
 }
 _COMPARISON_PARTS = _PARTS | {
@@ -85,7 +90,7 @@ def _form(parts: dict[str, Any]) -> dict[str, Any]:
         200: {"model": Network, "description": "The same upload and options were built before."},
         201: with_example("Built.", Network, examples.NETWORK),
         202: _JOB_BEGUN,
-        **errors(400, 404, 413, 422, 507),
+        **errors(400, 404, 409, 413, 422, 507),
     },
     openapi_extra=_form(_PARTS),
 )
@@ -108,7 +113,7 @@ async def optimize(exchange: CurrentExchange, prefer: Prefer = "") -> Response:
 @router.post(
     "/compare",
     response_model=Comparison,
-    responses={202: _JOB_BEGUN, **errors(400, 404, 413, 422, 507)},
+    responses={202: _JOB_BEGUN, **errors(400, 404, 409, 413, 422, 507)},
     openapi_extra=_form(_COMPARISON_PARTS),
 )
 async def compare(exchange: CurrentExchange, prefer: Prefer = "") -> Response:
@@ -124,9 +129,10 @@ async def compare(exchange: CurrentExchange, prefer: Prefer = "") -> Response:
 
 
 @router.get("/jobs/{job_id}", responses={200: with_example("The job.", Job, examples.JOB), **errors(404)})
-async def get_job(service: CurrentService, job_id: str) -> Job:
+async def get_job(exchange: CurrentExchange, job_id: str) -> Job:
     """A build's or a comparison's stage and progress, and then its result or its error."""
-    return await service.jobs.get(job_id)
+    job = await exchange.service.jobs.get(job_id)
+    return job if exchange.has_full_key else redacted_job(job)
 
 
 @router.delete(

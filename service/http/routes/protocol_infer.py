@@ -75,7 +75,7 @@ async def _infer(exchange: Exchange, name: str, version: str | None) -> Response
     call.bulky, call.crowded = len(body) > BULKY_BYTES, exchange.crowded
     # Again, since the name may have moved on while the body arrived.
     target = await resolve_model(service, name, version)
-    exchange.network_id = target.record.network_id
+    exchange.network_id, exchange.model = target.record.network_id, target.name or ""
 
     def encode(outcome: Outcome) -> Response:
         head = {"model_name": name, "model_version": model_version(target)}

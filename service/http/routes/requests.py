@@ -59,8 +59,8 @@ async def get_sample(
     samples, limit = record.files.samples, service.settings.max_body_bytes
     if index >= len(samples):
         raise NotFound(f"there is no sample {index}: the network has {len(samples)}, counted from 0.")
-    if record.files.text and text_suffix(samples[index]):
-        raise NotFound(f"sample {index} is a file of texts, and no request of tensors. It is in samples.zip.")
+    if text_suffix(samples[index]) or (record.modality == "image" and ".np" not in samples[index].name):
+        raise NotFound(f"sample {index} is a file of texts, a table or an image. It is in samples.zip.")
     if samples[index].size > limit:
         raise over_limit("the sample's size in bytes", limit, "max_body_bytes")
     folder = service.admission.open_folder()

@@ -2,7 +2,6 @@ from fastapi import APIRouter, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from service.errors import Problem
-from service.http.access import Access, Role
 from service.http.exchange import CurrentExchange, CurrentService
 from service.http.health import health
 from service.http.replies import document_reply, errors, problem_reply
@@ -28,8 +27,7 @@ async def list_backends(service: CurrentService) -> BackendList:
 @router.get("/health", responses=errors())
 async def get_health(exchange: CurrentExchange) -> Health:
     """Status, traffic, queues, builds, cache and memory, for people and dashboards."""
-    role = Access(exchange.service.settings).role_of(exchange.headers.get(b"authorization", b""))
-    return await health(exchange.service, may_manage=role == Role.FULL)
+    return await health(exchange.service, may_manage=exchange.has_full_key)
 
 
 _NOT_LIVE = {"model": NotLive, "description": "The server needs a restart."}

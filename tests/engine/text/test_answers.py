@@ -70,15 +70,15 @@ def test_a_saved_network_keeps_its_tokenizer(embedder, tmp_path):
     assert_array_equal(loaded.run_texts(TEXTS), embedder.run_texts(TEXTS))
 
 
-def test_the_error_is_that_of_the_vectors(tmp_path):
+def test_both_the_vectors_and_the_models_own_outputs_have_the_budget(tmp_path):
     network = build(tmp_path, samples=TEXTS, hybrid_int8=True)
     expected = embeddings_of(bert(), TEXTS)
     error = np.linalg.norm(network.run_texts(TEXTS) - expected) / np.linalg.norm(expected)
-    assert network.accuracy.relative_error == pytest.approx(error, rel=0.01)
+    assert network.accuracy.outputs["embedding"].overall_error == pytest.approx(error, rel=0.01)
     assert network.text.info.tensor_accuracy["last_hidden_state"].relative_error > 1.2 * error
 
     within = build(tmp_path, samples=TEXTS, hybrid_int8=True, max_error=1.1 * float(error))
-    assert within.accuracy.raised == []
+    assert within.text.info.tensor_accuracy["last_hidden_state"].relative_error <= 1.1 * error
 
 
 def test_tensor_samples_are_measured_without_their_padding(tmp_path):
@@ -161,11 +161,10 @@ def test_dense_steps_follow_the_pooling(tmp_path, activation, function):
     )
 
 
-@pytest.mark.parametrize(("option", "mode"), [(None, "mean"), ("cls", "cls"), ("last", "lasttoken")])
+@pytest.mark.parametrize(("option", "mode"), [("mean", "mean"), ("cls", "cls"), ("last", "lasttoken")])
 def test_a_folder_that_does_not_say_is_pooled_by_the_option(tmp_path, option, mode):
     network = build(tmp_path, files={}, pooling=option)
     assert_allclose(network.run_texts("no")[0], unit(POOLINGS[mode](output_of(bert(), "no"), 0)), atol=1e-5)
-    assert any("does not say how to pool" in warning for warning in network.warnings) == (option is None)
 
 
 def test_a_model_that_pools_for_itself_is_left_to_it(tmp_path):
@@ -176,7 +175,7 @@ def test_a_model_that_pools_for_itself_is_left_to_it(tmp_path):
     model.graph.node.append(pooling)
     model.graph.output.add(name="sentence_embedding")
     expected = onnx_runtime(model, feed_of("no"))["sentence_embedding"]
-    assert_allclose(build(tmp_path, model).run_texts("no"), expected, atol=1e-5)
+    assert_allclose(build(tmp_path, model, files={}).run_texts("no"), expected, atol=1e-5)
 
 
 def softmax(logits):
@@ -230,7 +229,10 @@ def test_a_cross_encoder_scores_pairs_in_float32(tmp_path):
 def test_a_long_text_is_cut_where_the_folder_or_the_position_table_says(tmp_path, files, limit):
     network, text = build(tmp_path, files=MEAN_NORMALIZED | files), "abcdefg " * 10
     assert network.text.info.max_tokens == limit
-    assert_allclose(network.run_texts(text), embeddings_of(bert(), [text[: limit - 2]]), atol=1e-5)
+    expected = embeddings_of(bert(), [text[: limit - 2]])
+    assert_allclose(network.run_texts(text, truncate=True), expected, atol=1e-5)
+    with pytest.raises(InvalidInput, match=f'more than the {limit} tokens.*"truncate"'):
+        network.run_texts(text)
 
 
 def test_a_network_without_a_folder_says_what_it_lacks():

@@ -5,11 +5,11 @@ import json
 import numpy as np
 import pytest
 import tokenizers
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
-from engine import InvalidInput, InvalidModel, InvalidOptions, Options, TextModel, Tokens, optimize
-from engine.text.tokenizer import Tokenizer
+import engine
+from engine import InvalidInput, InvalidModel, InvalidOptions, Options, Tokens, optimize
 from tests.engine.models import mlp, weights
 from tests.engine.text.folders import MEAN_NORMALIZED, bert, feed_of, modules, tokenizer, write_folder
 
@@ -41,6 +41,14 @@ def build(folder, files, model=None, **options):
         (DENSE | {"2_Dense/model.safetensors": b"\x80\x02pickled"}, "cannot be read"),
         (DENSE | {"2_Dense/model.safetensors": {"linear.weight": weights(4, 5)}}, "dense/Gemm"),
         (DENSE | {"2_Dense/config.json": {"module_input_name": "token_embeddings"}}, "pooled vector"),
+        ({"sentence_bert_config.json": {"modality_config": {"message": {}}}}, '"modality_config"'),
+        ({"sentence_bert_config.json": {"query_expansion": {"length": 32}}}, '"query_expansion"'),
+        (
+            {"sentence_bert_config.json": {"processing_kwargs": {"text": {"stride": 2}}}},
+            "processing_kwargs: stride",
+        ),
+        ({"sentence_xlnet_config.json": {"config_args": {"rope_scaling": 2}}}, "config_args: rope_scaling"),
+        ({"tokenizer_config.json": {"split_special_tokens": True}}, '"split_special_tokens"'),
         ({"config_sentence_transformers.json": {"default_prompt_name": "query"}}, "lacks its default prompt"),
     ],
 )
@@ -54,12 +62,24 @@ def test_a_model_that_texts_do_not_suit_is_refused_with_the_cause(tmp_path):
     fixed.graph.input[0].type.tensor_type.shape.dim[1].dim_value = 16
     per_token.graph.node[-1].output[0] = per_token.graph.output[0].name = "logits"
     for model, message in (
-        (mlp(), 'fill the input "x"'),
         (fixed, "dynamic axes"),
         (per_token, "token vectors"),
     ):
         with pytest.raises(InvalidModel, match=message):
             build(tmp_path, {}, model)
+
+
+def test_a_model_that_no_tokenizer_can_fill_takes_tensors(tmp_path):
+    network = optimize(write_folder(tmp_path, mlp()), text=tmp_path)
+    assert network.text is None
+    assert 'no tokenizer can fill the input "x"' in network.warnings[0]
+
+
+def test_pooling_is_never_guessed_but_a_stored_network_keeps_its_guess(tmp_path):
+    with pytest.raises(InvalidOptions, match="does not say how token vectors"):
+        build(tmp_path, {"modules.json": None})
+    stored = optimize(tmp_path / "onnx/model.onnx", text=tmp_path, edition=engine.FIRST_EDITION)
+    assert (stored.text.info.pooling, stored.text.info.truncate) == ("mean", True)
 
 
 def test_the_pooling_option_is_never_silently_ignored(tmp_path):
@@ -88,31 +108,28 @@ def text(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def library():
-    document = tokenizer() | {"padding": None}
-    document["truncation"]["max_length"] = LIMIT
-    loaded = tokenizers.Tokenizer.from_str(json.dumps(document))
-    return loaded.compile() if hasattr(loaded, "compile") else loaded
+    """Each part is split whole, and then cut.
+
+    Given a pair, tokenizers 0.23.2 stops reading each part at the limit, and so cannot tell which is longer.
+    """
+    whole, cutting = (
+        tokenizers.Tokenizer.from_str(json.dumps(tokenizer() | {"padding": None})) for _ in "ab"
+    )
+    whole.no_truncation()
+    cutting.enable_truncation(LIMIT)
+    return lambda parts: cutting.post_process(*whole.encode_batch(parts, add_special_tokens=False))
 
 
 words = st.text("abcé🙂 ", min_size=1, max_size=2 * LIMIT)
 
 
 @given(words | st.tuples(words, words))
+@example(("a" * 13, "b" * 12))
 def test_texts_and_pairs_are_cut_as_the_library_cuts_them(text, library, given):
-    [ours], [theirs] = text.tokenize([given]), library.encode_batch([given])
+    parts = [given] if isinstance(given, str) else list(given)
+    [ours], theirs = text.tokenize([given], truncate=True), library(parts)
     assert (ours.ids.tolist(), ours.types.tolist()) == (theirs.ids, theirs.type_ids)
-    parts = [given] if isinstance(given, str) else given
     assert ours.is_cut == (feed_of(*parts)["input_ids"].size > LIMIT)
-
-
-@pytest.mark.parametrize("from_end", [False, True])
-def test_a_vast_text_is_read_only_as_far_as_it_is_kept(from_end):
-    document = tokenizer() | {"pre_tokenizer": {"type": "Whitespace"}}
-    ours, blank = Tokenizer(json.dumps(document).encode()), " " * 1000
-    texts = ["a b c d e " * 10_000, f"a{blank}b c{blank}d e", "b"]
-    found, kept = ours.split_enough(texts, 4, from_end), slice(-4, None) if from_end else slice(4)
-    assert [ids[kept] for ids in found] == [ids[kept] for ids in ours.split(texts)]
-    assert len(found[0]) < 100
 
 
 def test_the_folder_may_ask_for_lower_case_a_default_prompt_and_cutting_on_the_left(tmp_path):
@@ -121,7 +138,7 @@ def test_the_folder_may_ask_for_lower_case_a_default_prompt_and_cutting_on_the_l
         "tokenizer_config.json": {"truncation_side": "left"},
         "config_sentence_transformers.json": {"prompts": {"query": "Q:"}, "default_prompt_name": "query"},
     }
-    found = build(tmp_path, files).text.tokenize(["AB", "ABCDEFGH"])
+    found = build(tmp_path, files).text.tokenize(["AB", "ABCDEFGH"], truncate=True)
     assert [its.ids.tolist() for its in found] == [
         feed_of(its)["input_ids"][0].tolist() for its in ("q:ab", "cdefgh")
     ]
@@ -130,7 +147,7 @@ def test_the_folder_may_ask_for_lower_case_a_default_prompt_and_cutting_on_the_l
 @pytest.mark.parametrize(
     ("texts", "arguments", "message"),
     [
-        (["no", "x" * 11], {"truncate": False}, "text 1 has more than the 12 tokens"),
+        (["no", "x" * 11], {}, "text 1 has more than the 12 tokens"),
         (["no"], {"prompt_name": "querry"}, 'Did you mean "query"'),
         ([[1, 2, 3]], {}, "neither a string nor a pair"),
         (["\ud800"], {}, "cannot be tokenized"),
@@ -143,9 +160,7 @@ def test_a_text_that_cannot_run_is_refused_with_the_cause(text, texts, arguments
 
 @given(st.lists(st.integers(1, 30), max_size=20), st.integers(1, 3))
 def test_batches_hold_every_text_once_within_the_budget(lengths, threads):
-    batches = TextModel.batches(
-        [Tokens(np.zeros(length), np.zeros(length)) for length in lengths], 20, threads
-    )
+    batches = engine.batches([Tokens(np.zeros(length), np.zeros(length)) for length in lengths], 20, threads)
     order = [position for batch in batches for position in batch]
     assert sorted(order) == list(range(len(lengths)))
     assert [lengths[position] for position in order] == sorted(lengths)

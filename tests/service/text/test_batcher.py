@@ -9,11 +9,13 @@ import pytest
 from numpy.testing import assert_allclose
 
 import engine
+from engine.tasks.base import Reading
 from service.errors import DeadlineExceeded
 from service.monitoring.metrics import Metrics
 from service.serving.calls import Statistics
+from service.serving.reading import read_items
 from service.serving.scheduler import Scheduler
-from service.serving.texts import TextBatcher, TextCall, _tokenize, run_texts
+from service.serving.tasks import TaskCall, TokenBatcher, run_task
 from service.settings import Settings
 from tests.engine.text.folders import write_folder
 
@@ -28,11 +30,11 @@ class Gated:
     def __getattr__(self, name):
         return getattr(self.network, name)
 
-    def execute_texts(self, texts, **arguments):
+    def execute_items(self, texts, outputs, **arguments):
         self.runs.append([len(text) for text in texts])
         self.streamed += [len(texts)] * arguments["on_one_thread"]
         assert self.gate.wait(30)
-        return self.network.execute_texts(texts, **arguments)
+        return self.network.execute_items(texts, outputs, **arguments)
 
 
 @pytest.fixture(scope="module")
@@ -47,12 +49,12 @@ def behind_a_bulk_request(network, requests, waiting, seconds=30, threads=1):
     async def main():
         with ThreadPoolExecutor(4) as executor:
             scheduler = Scheduler(network, Statistics(), Settings(), executor, Metrics())
-            batcher = TextBatcher.of(Settings(max_batch_tokens=BUDGET, max_runs=4), threads)
+            batcher = TokenBatcher.of(Settings(max_batch_tokens=BUDGET, max_runs=4), threads)
 
             def submit(texts, seconds):
                 deadline = asyncio.get_running_loop().time() + seconds
-                call = TextCall(texts, "embed")
-                return asyncio.create_task(run_texts(scheduler, call, batcher, perf_counter_ns(), deadline))
+                call = TaskCall(lambda model: Reading(model.reader().steps(texts), is_brief=True))
+                return asyncio.create_task(run_task(scheduler, call, batcher, perf_counter_ns(), deadline))
 
             async def until(condition):
                 async with asyncio.timeout(30):
@@ -71,27 +73,27 @@ def behind_a_bulk_request(network, requests, waiting, seconds=30, threads=1):
 
 def test_short_requests_share_the_next_run_ahead_of_a_large_one(embedder):
     network, requests = Gated(embedder), [["no"], ["a cat"], ["ok", "so"]]
-    outcomes = behind_a_bulk_request(network, requests, waiting=4)
+    outcomes = behind_a_bulk_request(network, requests, waiting=3)
     assert sorted(network.runs[1]) == [4, 4, 4, 7]
     assert [run for run in network.runs if run is not network.runs[1]] == [[10] * 4] * 5
     for texts, outcome in zip([BULK, *requests], outcomes, strict=True):
-        assert_allclose(outcome.answers, embedder.run_texts(texts), atol=1e-6)
+        assert_allclose(outcome.answers.matrix, embedder.run_texts(texts), atol=1e-6)
 
 
 def test_short_requests_cannot_starve_a_large_one(embedder):
     network = Gated(embedder)
-    behind_a_bulk_request(network, [["a cat"]] * 15, waiting=16)
+    behind_a_bulk_request(network, [["a cat"]] * 15, waiting=15)
     assert [run[0] for run in network.runs[:3]] == [10, 7, 10]
     assert max(map(sum, network.runs)) <= BUDGET
 
 
 def test_a_bulk_request_has_a_run_on_each_thread_and_a_query_takes_the_first_that_is_free(embedder):
     network = Gated(embedder)
-    bulk, query = behind_a_bulk_request(network, [["no"]], waiting=2, threads=2)
+    bulk, query = behind_a_bulk_request(network, [["no"]], waiting=1, threads=2)
     assert network.streamed == [2] * 10
     assert [4] in network.runs[2:4]
-    assert_allclose(bulk.answers, embedder.run_texts(BULK), atol=1e-6)
-    assert_allclose(query.answers, embedder.run_texts("no"), atol=1e-6)
+    assert_allclose(bulk.answers.matrix, embedder.run_texts(BULK), atol=1e-6)
+    assert_allclose(query.answers.matrix, embedder.run_texts("no"), atol=1e-6)
 
 
 def test_the_rest_of_a_request_does_not_run_after_its_deadline(embedder):
@@ -103,10 +105,35 @@ def test_the_rest_of_a_request_does_not_run_after_its_deadline(embedder):
 
 def test_a_long_query_is_not_read_again_for_every_document(embedder, monkeypatch):
     model, query, read = embedder.text, "q" * 100_000, []
-    split = model.tokenizer.split_enough
-    monkeypatch.setattr(
-        model.tokenizer, "split_enough", lambda texts, *rest: read.extend(texts) or split(texts, *rest)
-    )
-    call = TextCall([(query, f"document {index}") for index in range(300)], "rerank")
-    assert len(asyncio.run(_tokenize(model, call, None))) == 300
-    assert read.count(query) == 1
+    split = model.tokenizer.split
+    monkeypatch.setattr(model.tokenizer, "split", lambda texts: read.extend(texts) or split(texts))
+    assert len(model.tokenize([(query, f"document {index}") for index in range(900)], truncate=True)) == 900
+    assert sum(text.startswith("q") for text in read) == 1
+
+
+def test_long_requests_take_turns_hold_no_short_one_and_stop_when_given_up():
+    gate, taken = threading.Event(), []
+
+    def endless(name):
+        while gate.wait(30):
+            taken.append(name)
+            yield []
+
+    def tokenize(texts, steps, deadline, most):
+        return read_items(Reading(steps, is_brief=len(texts[0]) < 10), deadline, most)
+
+    async def main():
+        vast = ["a" * 1_000_000]
+        long = [asyncio.create_task(tokenize(vast, endless(name), None, 10)) for name in range(40)]
+        await asyncio.sleep(0)
+        assert await tokenize(["no"], iter([["tokens"]]), None, 10) == ["tokens"] and not taken
+        gate.set()
+        assert await tokenize(vast, iter([["more"], ["tokens"]]), None, 10) == ["more", "tokens"]
+        for task in long:
+            task.cancel()
+        await asyncio.wait(long)
+        before = len(taken)
+        await tokenize(vast, iter([[]] * 50), None, 10)
+        assert len(taken) - before <= 4  # Those that were under way.
+
+    asyncio.run(main())

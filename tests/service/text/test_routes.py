@@ -1,6 +1,8 @@
 """The text routes, through OpenAI's and Cohere's own clients, against ONNX Runtime on each text alone."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import cohere
 import numpy as np
@@ -8,9 +10,19 @@ import openai
 import pytest
 from numpy.testing import assert_allclose
 
+from engine.tasks.embedding import Embeddings
 from service.client import ClientError
-from service.wire.text_schemas import EmbeddingsReply
-from tests.engine.text.folders import POSITIONS, TEXTS, bert, embeddings_of, feed_of, output_of, unit
+from service.wire.task_schemas import reply_of
+from tests.engine.text.folders import (
+    POSITIONS,
+    TEXTS,
+    bert,
+    embeddings_of,
+    feed_of,
+    output_of,
+    unit,
+    write_folder,
+)
 from tests.service.text.conftest import FOLDERS, INFER_KEY
 
 EMBEDDER = FOLDERS["embedder"][0]
@@ -48,11 +60,11 @@ def test_dimensions_shortens_a_vector_and_keeps_its_length(open_ai):
     assert "first 8 of 32" in reply.warnings[0]
 
 
-def test_a_long_text_is_cut_with_a_warning_and_layers_are_listed_on_request(server):
+def test_a_long_text_is_cut_on_request_and_layers_are_listed_on_request(server):
     reply = server.http.post(
-        "/v1/embeddings", json={"model": "embedder", "input": ["no", LONG], "layers": True}
+        "/v1/embeddings", json={"model": "embedder", "input": ["no", LONG], "layers": True, "truncate": True}
     )
-    document = EmbeddingsReply.model_validate(reply.json())
+    document = reply_of(Embeddings).model_validate(reply.json())
     assert_allclose(vectors(document)[1:], embeddings_of(EMBEDDER, [LONG[: POSITIONS - 2]]), atol=2e-3)
     assert document.warnings == [f"text 1 was cut to the {POSITIONS} tokens that the model takes."]
     assert "pooling/ReduceMean" in [layer.name for layer in document.layers]
@@ -95,7 +107,7 @@ def test_models_are_those_that_take_texts(open_ai):
         ({"input": ["a"] * 201}, openai.APIStatusError, "--max-texts"),
         ({"input": "a" * 100_000}, openai.APIStatusError, "--max-text-bytes"),
         (
-            {"input": ["a" * 40] * 2 + [LONG], "extra_body": {"truncate": False}},
+            {"input": ["a" * 40] * 2 + [LONG]},
             openai.BadRequestError,
             "text 2 has more",
         ),
@@ -140,7 +152,14 @@ def test_documents_may_be_objects_and_may_be_shortened(server):
 @pytest.mark.parametrize(
     ("fields", "kind", "message"),
     [
-        ({"documents": []}, cohere.BadRequestError, '"documents" is empty'),
+        ({"documents": [], "model": "embedder"}, cohere.BadRequestError, "/v1/embeddings"),
+        (
+            {"query": "q" * 40, "documents": ["a", LONG]},
+            cohere.BadRequestError,
+            "too little room for document 1",
+        ),
+        ({"documents": ["a" * 40_000]}, cohere.core.ApiError, "max_tokens_per_doc"),
+        ({"documents": ["a" * 10_000] * 3}, cohere.core.ApiError, "more than 800 windows"),
         ({"query": ""}, cohere.BadRequestError, '"query" is empty'),
         ({"documents": [{"title": "a"}]}, cohere.BadRequestError, "document 0"),
         ({"model": "embedder"}, cohere.BadRequestError, "/v1/embeddings"),
@@ -151,6 +170,86 @@ def test_coheres_client_reads_the_cause_of_an_error(co, fields, kind, message):
     with pytest.raises(kind) as raised:
         co.rerank(**{"model": "reranker", "query": "q", "documents": ["a"]} | fields)
     assert message in raised.value.body["message"]
+
+
+def test_no_documents_give_no_results_and_a_reply_has_coheres_id_and_meta(co):
+    none, one = (co.rerank(model="reranker", query="q", documents=given) for given in ([], ["a cat"]))
+    assert none.results == [] and none.id != one.id
+    assert one.meta.api_version.version == ("2" if isinstance(co, cohere.ClientV2) else "1")
+    assert (one.meta.tokens.input_tokens, one.meta.billed_units.search_units) == (9, 1)
+
+
+def logit_of(document):
+    return output_of(bert(1), "q", document)[0]
+
+
+@pytest.mark.parametrize(
+    ("fields", "spans"),
+    [
+        ({}, [(0, 44), (33, 77), (46, 90)]),
+        ({"truncate": False}, [(0, 44), (33, 77), (46, 90)]),
+        ({"truncate": True}, [(0, 44)]),
+        ({"max_tokens_per_doc": 50}, [(0, 44), (6, 50)]),
+        ({"max_chunks_per_doc": 2}, [(0, 44), (33, 77)]),
+    ],
+)
+def test_a_long_document_gets_the_score_of_its_best_window(server, fields, spans):
+    documents = [letters * 30 + rest * 60 for letters, rest in ("ab", "ba", "xy", "yx")]
+    reply = server.client.rerank("reranker", "q", ["no", *documents], raw_scores=True, **fields)
+    expected = [logit_of("no"), *(max(logit_of(text[slice(*span)]) for span in spans) for text in documents)]
+    found = {result.index: result.relevance_score for result in reply.results}
+    assert found == pytest.approx(dict(enumerate(expected)), abs=0.03)
+    assert reply.usage.total_tokens == 6 + len(documents) * len(spans) * POSITIONS
+    assert bool(reply.warnings) == bool(fields.get("truncate"))
+
+
+def test_rank_fields_choose_what_is_scored(server):
+    document = {"title": "Cats", "text": "they nap", "year": 2020}
+    for names, text in ((["title"], "Cats"), (["title", "text"], "Cats\nthey nap")):
+        [result] = server.client.rerank(
+            "reranker", "q", [document], rank_fields=names, raw_scores=True
+        ).results
+        assert result.relevance_score == pytest.approx(logit_of(text), abs=0.03)
+    with pytest.raises(ClientError, match='document 0 has no string "year"'):
+        server.client.rerank("reranker", "q", [document], rank_fields=["year"])
+
+
+def test_an_upload_may_say_truncate_for_requests_that_do_not(server, tmp_path):
+    write_folder(tmp_path)
+    network = server.client.optimize(tmp_path, {"truncate": True}).network_id
+    expected = embeddings_of(bert(), [LONG[: POSITIONS - 2]])
+    assert_allclose(vectors(server.client.embed(network, LONG)), expected, atol=1e-5)
+    with pytest.raises(ClientError, match="text 0 has more"):
+        server.client.embed(network, LONG, truncate=False)
+
+
+def test_saturated_scores_are_ordered_by_their_logits(server):
+    folder = Path(__file__).parents[2] / "faults/saturated-scores"
+    [case] = json.loads(folder.with_suffix(".json").read_text())["requests"]
+    body = case["body"] | {"model": server.client.optimize(folder).network_id}
+    scored, raw = (
+        server.http.post(case["route"], json=body | {"raw_scores": raw}).json() for raw in (False, True)
+    )
+    assert [result["index"] for result in scored["results"]] == case["expected"]
+    assert {result["relevance_score"] for result in scored["results"]} == {1}
+    assert [result["relevance_score"] for result in raw["results"]] == pytest.approx(
+        sorted(case["logits"], reverse=True), abs=1e-3
+    )
+
+
+@pytest.mark.parametrize(("labels", "relevant"), [(None, 1), ({"0": "Relevant", "1": "Not relevant"}, 0)])
+def test_a_reranker_with_two_labels_reranks(server, tmp_path, labels, relevant):
+    write_folder(tmp_path, bert(2), {"config.json": {"id2label": labels}})
+    results = server.client.rerank(server.client.optimize(tmp_path).network_id, "q", TEXTS).results
+    odds = np.exp([output_of(bert(2), "q", text) for text in TEXTS])
+    expected = odds[:, relevant] / odds.sum(axis=1)
+    assert [result.index for result in results] == np.argsort(-expected).tolist()
+    assert_allclose([result.relevance_score for result in results], sorted(expected)[::-1], atol=1e-4)
+
+
+def test_a_classifier_gives_its_logits_on_request(server):
+    [item] = server.client.classify("classifier", "a cat", raw_scores=True).data
+    assert_allclose(list(item.scores.values()), output_of(bert(3), "a cat"), atol=0.03)
 
 
 def test_texts_and_pairs_get_labels_and_scores(server):

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 from typer.testing import CliRunner
 
 from engine import InvalidInput
-from service.builds.text_samples import read_texts
+from service.builds.text_samples import Reader, read_texts
 from service.cli import app
 from service.client import UnusableFolder
 from service.client.folders import model_files
@@ -44,10 +44,17 @@ def test_only_the_model_its_data_and_what_describes_it_are_taken_from_a_folder(t
         "other/config.json",
     ]
     touch(tmp_path, dict.fromkeys([*taken, *left, "onnx/model.onnx_data"]))
-    touch(tmp_path, {"onnx/model.onnx": "model.onnx_data", "modules.json": modules("Pooling", "Dense")})
+    touch(tmp_path, {"modules.json": modules("Pooling", "Dense"), "onnx/Constant_7": None})
+    model = bert()
+    for tensor, place in zip(
+        model.graph.initializer, ("model.onnx_data", "Constant_7", "../README.md"), strict=False
+    ):
+        tensor.external_data.add(key="location", value=place)
+    (tmp_path / "onnx/model.onnx").write_bytes(model.SerializeToString())
     assert found_in(tmp_path) == {name: name for name in [*taken, "modules.json"]} | {
         "model": "onnx/model.onnx",
         "model.onnx_data": "onnx/model.onnx_data",
+        "Constant_7": "onnx/Constant_7",
     }
     assert found_in(tmp_path, "model_O3.onnx")["model"] == "onnx/model_O3.onnx"
 
@@ -65,7 +72,7 @@ def test_a_tokenizer_may_lie_beside_the_model_or_be_absent(tmp_path):
         (["a.onnx", "b.onnx"], None, '"a.onnx", "b.onnx". Pick one with --file'),
         (["a.onnx"], "../a.onnx", "not one of the models"),
         (["tokenizer.json"], None, "no ONNX or TFLite file"),
-        (["model.safetensors"], None, "only text models can be exported"),
+        (["model.safetensors"], None, "only models of texts or images can be exported"),
         (["model.safetensors", "tokenizer.json"], None, r"no ONNX file.*\[export\]"),
         (["model.onnx", "vocab.txt"], None, r"no tokenizer.json.*\[export\]"),
     ],
@@ -92,7 +99,7 @@ def test_a_folder_that_cannot_be_uploaded_is_refused_with_the_way_out(
 )
 def test_sample_texts_read_the_same_however_they_were_saved(tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
-    assert read_texts(tmp_path / name, Blob(name=name, size=0, sha256="")) == SAMPLES
+    assert read_texts(tmp_path / name, Blob(name=name, size=0, sha256=""), Reader("together")) == SAMPLES
 
 
 @pytest.mark.parametrize(
@@ -100,7 +107,7 @@ def test_sample_texts_read_the_same_however_they_were_saved(tmp_path, name, cont
     [
         ("a.txt", b" \n", "holds no text"),
         ("a.txt", "Zürich".encode("cp1252"), "Save it as UTF-8"),
-        ("a.txt", b"a\nb\tc\td", "line 2 .* more than two columns"),
+        ("a.txt", b"a\nb\tc\td", "line 2 .* has 3 columns"),
         ("a.jsonl", b'"a"\n{"text": "b",}', "line 2 .* is not valid JSON.*comma"),
         ("a.jsonl", b'{"title": "b"}', "line 1 .* is not a string"),
         ("a.jsonl", b"[" * 100_000, "line 1 .* nests deeper"),
@@ -109,7 +116,30 @@ def test_sample_texts_read_the_same_however_they_were_saved(tmp_path, name, cont
 def test_sample_texts_that_cannot_be_read_are_refused_with_the_line(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(InvalidInput, match=message):
-        read_texts(tmp_path / name, Blob(name=name, size=0, sha256=""))
+        read_texts(tmp_path / name, Blob(name=name, size=0, sha256=""), Reader("together"))
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.tsv", 'a cat\tpositive\n"Say ""no"", twice"\tnegative\n'),
+        ("a.tsv", 'Reviews of May\n\nText\tLabel\na cat\t1\n"Say ""no"", twice"\t0\n'),
+        ("a.csv", 'id,TEXT,label\r\n1,a cat,1\r\n,,\r\n2,"Say ""no"", twice",0\r\n'),
+        ("a.csv", 'sep=;\nsentence;label\na cat;good\n"Say ""no"", twice";bad\n'),
+        ("a.txt", 'text\na cat\n"Say ""no"", twice"\n'),
+    ],
+)
+def test_a_tables_labels_header_title_and_quotes_are_not_samples(tmp_path, name, content):
+    (tmp_path / name).write_text(content)
+    found = read_texts(tmp_path / name, Blob(name=name, size=0, sha256=""), Reader("never"))
+    assert found == ["a cat", 'Say "no", twice']
+
+
+def test_a_query_stays_with_its_text(tmp_path):
+    (tmp_path / "a").write_text('{"query": "where?", "text": "here"}')
+    assert read_texts(tmp_path / "a", Blob(name="a.jsonl", size=0, sha256=""), Reader("together")) == [
+        ("where?", "here")
+    ]
 
 
 def test_the_id_follows_the_folders_files_and_how_samples_are_read():
@@ -158,13 +188,14 @@ def test_the_commands_upload_a_folder_and_try_texts(server, tmp_path):
     write_folder(tmp_path, files={})
     (samples := tmp_path / "texts.txt").write_text("no\n")
     built = run("optimize", tmp_path, "--pooling", "mean", "-s", samples, "--name", "typed")
-    assert "embed, up to 48 tokens: 32 numbers, mean pooling, normalised" in built
+    assert "embed and embed_tokens, up to 48 tokens: 32 numbers, mean pooling, normalised" in built
 
     assert server.client.optimize(source="typed", options={"guard": False}).options["pooling"] == "mean"
 
     expected = embeddings_of(bert(), ["a cat", "a dog"])
     assert f"{expected[0] @ expected[1]:.3f}" in run("embed", "typed", "a cat", "a dog")
-    run("embed", "typed", "-", "-o", tmp_path / "out.npy", input="a cat\r\n\r\na dog\r\n")
+    run("embed", "typed", "-", "-o", tmp_path / "out.npy", input="a cat\r\na dog\r\n\r\n")
+    assert "line 2 of standard input is blank" in run("embed", "typed", "-", input="a\n\nb\n", exit_code=2)
     assert_allclose(np.load(tmp_path / "out.npy"), expected, atol=1e-5)
 
     best = server.client.rerank("reranker", "q", ["a cat", "no"]).results[0]
@@ -193,6 +224,6 @@ def test_a_folder_of_pytorch_weights_and_a_vocabulary_is_exported(server, tmp_pa
     assert feed["input_ids"].tolist() == [[2, 6, 8, 1, 5, 7, 3]]
     assert_allclose(list(item.scores.values()), model(**feed).logits.softmax(1)[0].detach(), atol=1e-5)
 
-    transformers.BertForTokenClassification(config).save_pretrained(tmp_path)
-    with pytest.raises(UnusableFolder, match="it is a BertForTokenClassification"):
+    transformers.BertForQuestionAnswering(config).save_pretrained(tmp_path)
+    with pytest.raises(UnusableFolder, match="it is a BertForQuestionAnswering"):
         server.client.optimize(tmp_path)

@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path, PurePosixPath
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import safetensors
 from pydantic import BaseModel, PositiveInt, RootModel, ValidationError
 
+from engine.editions import FIRST_EDITION
 from engine.errors import InvalidModel
 from engine.ir import dtypes
 from engine.ir.dtypes import Array
@@ -28,36 +29,26 @@ _MODE_FLAGS: dict[str, Mode] = {
 }
 _WEIGHT_DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "F64": "float64"}
 _POOLED = "sentence_embedding"
-_COUNT_POSITIONS_FROM_TWO = frozenset({"camembert", "mpnet", "roberta", "xlm-roberta"})
-_NO_LIMIT = 10**7  # transformers writes 1e30 for a tokenizer without one.
-_USUAL_MAX_TOKENS = 512
 
 
-class ModelConfig(BaseModel):
+class ModelConfig(BaseModel, extra="allow"):
     model_type: str | None = None
+    architectures: list[str] | None = None
+    tokenizer_class: str | None = None
     max_position_embeddings: int | None = None
     n_positions: int | None = None
+    pad_token_id: int | None = None
     id2label: dict[int, str | int] | None = None
     problem_type: str | None = None
 
-    @property
-    def first_position(self) -> int:
-        return 2 if self.model_type in _COUNT_POSITIONS_FROM_TWO else 0
-
-
-class TokenizerConfig(BaseModel):
-    model_max_length: float | None = None
-    truncation_side: Literal["left", "right"] = "right"
-
-
-class EncoderConfig(BaseModel):
-    max_seq_length: PositiveInt | None = None
-    do_lower_case: bool = False
+    def is_a(self, *endings: str) -> bool:
+        return any(name.endswith(endings) for name in self.architectures or ())
 
 
 class PipelineConfig(BaseModel):
     prompts: dict[str, str | None] | None = None
     default_prompt_name: str | None = None
+    truncate_dim: PositiveInt | None = None
 
 
 class _Module(BaseModel):
@@ -108,38 +99,40 @@ class Normalize:
     pass
 
 
-Step = Pooling | Dense | Normalize
+class Splade(BaseModel):
+    pooling_strategy: Literal["max", "sum"] = "max"
+    activation_function: Literal["relu", "log1p_relu"] = "relu"
 
 
-@dataclass(frozen=True)
+Step = Pooling | Dense | Normalize | Splade
+
+
 class Folder:
-    tokenizer: bytes
-    model_config: ModelConfig
-    tokenizer_config: TokenizerConfig
-    encoder_config: EncoderConfig
-    pipeline_config: PipelineConfig
-    steps: tuple[Step, ...]
-    """What follows the encoder."""
+    def __init__(self, path: str | PathLike[str], edition: int) -> None:
+        self._root = Path(path)
+        self.is_current = edition > FIRST_EDITION
+        """False for a network that was stored when fewer of a folder's settings were read."""
+        self.model_config = self.config("config.json", ModelConfig)
+        self.pipeline_config = self.config("config_sentence_transformers.json", PipelineConfig)
+        self.steps = tuple(_steps(self._root)) if self.has("modules.json") else ()
+        """What follows the encoder."""
 
-    @classmethod
-    def read(cls, path: str | PathLike[str]) -> Self:
-        root = Path(path)
-        return cls(
-            _content(root, "tokenizer.json"),
-            _optional(root, "config.json", ModelConfig),
-            _optional(root, "tokenizer_config.json", TokenizerConfig),
-            _optional(root, "sentence_bert_config.json", EncoderConfig),
-            _optional(root, "config_sentence_transformers.json", PipelineConfig),
-            tuple(_steps(root)) if (root / "modules.json").exists() else (),
-        )
+    def has(self, name: str) -> bool:
+        return _inside(self._root, name).exists()
 
-    @property
-    def max_tokens(self) -> int:
-        config = self.model_config
-        table = config.max_position_embeddings or config.n_positions or 0
-        stated = self.encoder_config.max_seq_length or self.tokenizer_config.model_max_length or 0
-        limits = (stated, table - config.first_position)
-        return int(min((limit for limit in limits if 0 < limit < _NO_LIMIT), default=_USUAL_MAX_TOKENS))
+    def content(self, name: str) -> bytes:
+        return _content(self._root, name)
+
+    def config(self, name: str, kind: type[Config]) -> Config:
+        """With its defaults, if the folder lacks the file."""
+        return _optional(self._root, name, kind)
+
+
+def unsupported(file: str, setting: str, value: object) -> InvalidModel:
+    return InvalidModel(
+        f'"{file}" sets "{setting:.80}" to {value!r:.80}, which would change the answers and is not supported. '
+        "Remove it if the model does not need it, or upload the model file alone to serve its tensors."
+    )
 
 
 def _steps(root: Path) -> Iterator[Step]:
@@ -153,15 +146,18 @@ def _steps(root: Path) -> Iterator[Step]:
             if module.path:
                 _on_pooled(_optional(root, config, _StepConfig), config)
             yield Normalize()
-        elif kind not in ("Transformer", "Dropout"):
+        elif kind == "SpladePooling":
+            yield _optional(root, config, Splade)
+        elif kind not in ("Transformer", "MLMTransformer", "Dropout"):
             raise InvalidModel(
-                f'"modules.json" has the step "{kind:.80}". Only Pooling, Dense and Normalize can follow the encoder.'
+                f'"modules.json" has the step "{kind:.80}". '
+                "Only Pooling, SpladePooling, Dense and Normalize can follow the encoder."
             )
 
 
 def _pooling(config: _PoolingConfig) -> Pooling:
     flagged = [mode for flag, mode in _MODE_FLAGS.items() if (config.model_extra or {}).get(flag)]
-    modes = config.pooling_mode or flagged or "mean"
+    modes = config.pooling_mode or flagged or "mean"  # The library's own default.
     return Pooling((modes,) if isinstance(modes, str) else tuple(modes), config.include_prompt)
 
 
@@ -220,7 +216,7 @@ def _content(root: Path, name: str) -> bytes:
     try:
         return _inside(root, name).read_bytes()
     except (FileNotFoundError, NotADirectoryError):
-        raise InvalidModel(f'the model\'s folder has no "{name}", which is needed to serve texts.') from None
+        raise InvalidModel(f'the model\'s folder has no "{name}".') from None
     except OSError as error:
         raise InvalidModel(f'"{name}" cannot be read: {error.strerror}.') from None
 

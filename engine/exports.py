@@ -1,0 +1,93 @@
+"""The names that `engine` offers, but for `optimize`."""
+
+from engine.backends import backend_failures, check_backends, list_backends
+from engine.control import ModelLimits, RunControl
+from engine.description import (
+    Accuracy,
+    BackendInfo,
+    Batching,
+    Description,
+    LayerInfo,
+    RaisedLayer,
+    Summary,
+    TaskInfo,
+    TensorInfo,
+)
+from engine.editions import EDITION, FIRST_EDITION
+from engine.encoding.encoder import Encoder, Item, batches
+from engine.errors import (
+    BuildFailed,
+    Cancelled,
+    ConflictingPrecision,
+    DamagedNetwork,
+    EngineError,
+    InvalidInput,
+    InvalidModel,
+    InvalidOptions,
+    NoBackend,
+    TooLarge,
+    UnsupportedLayer,
+)
+from engine.ir.dtypes import dtype_name, numpy_dtype
+from engine.network import Network, load
+from engine.options import TEXT_OPTIONS, Options
+from engine.pipeline.timing import Timing, Timings, time_networks
+from engine.runtime.feeds import convert_tensor
+from engine.runtime.host import default_threads, fingerprint, memory_limit
+from engine.runtime.measurements import LayerMeasurement
+from engine.runtime.runner import RunResult
+from engine.saving import read_description, read_example_inputs
+from engine.text.model import TextModel
+from engine.text.reading import Tokens
+
+__all__ = [
+    "EDITION",
+    "FIRST_EDITION",
+    "TEXT_OPTIONS",
+    "Accuracy",
+    "BackendInfo",
+    "Batching",
+    "BuildFailed",
+    "Cancelled",
+    "ConflictingPrecision",
+    "DamagedNetwork",
+    "Description",
+    "Encoder",
+    "EngineError",
+    "InvalidInput",
+    "InvalidModel",
+    "InvalidOptions",
+    "Item",
+    "LayerInfo",
+    "LayerMeasurement",
+    "ModelLimits",
+    "Network",
+    "NoBackend",
+    "Options",
+    "RaisedLayer",
+    "RunControl",
+    "RunResult",
+    "Summary",
+    "TaskInfo",
+    "TensorInfo",
+    "TextModel",
+    "Timing",
+    "Timings",
+    "Tokens",
+    "TooLarge",
+    "UnsupportedLayer",
+    "backend_failures",
+    "batches",
+    "check_backends",
+    "convert_tensor",
+    "default_threads",
+    "dtype_name",
+    "fingerprint",
+    "list_backends",
+    "load",
+    "memory_limit",
+    "numpy_dtype",
+    "read_description",
+    "read_example_inputs",
+    "time_networks",
+]

@@ -1,0 +1,41 @@
+"""The precisions that a user can ask for. The options, the commands, the comparison and the dashboard read this."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Precision:
+    """One of 16 bits combines with one that quantizes weights, and then takes the other layers."""
+
+    name: str
+    """Also its flag on the command line."""
+    option: str
+    summary: str
+    half: str | None = None
+    """Its 16-bit dtype."""
+    scope: Literal["network", "matmul"] | None = None
+    """How much of a model that takes by default."""
+    weights: str | None = None
+    """The name of its format, in `engine.ir.formats`."""
+    is_mixed: bool = True
+    """Whether a comparison also lets the guard widen its layers to meet the budget."""
+
+
+PRECISIONS = (
+    Precision("fp16", "reduce_fp32_to_fp16", "Lower to float16.", half="float16", scope="network"),
+    Precision("bf16", "reduce_fp32_to_bf16", "Lower to bfloat16.", half="bfloat16", scope="matmul"),
+    Precision(
+        "hybrid",
+        "hybrid_int8",
+        "Store FullyConnected weights as int8.",
+        weights="int8",
+        is_mixed=False,
+    ),
+    Precision(
+        "int8",
+        "reduce_fp32_to_int8",
+        "Lower matrices, filters and tables to int8, calibrated on the samples.",
+        weights="int8_matrix",
+    ),
+)

@@ -1,0 +1,88 @@
+"""Takes the texts or the images out of a request."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from engine.encoding.encoder import Encoder
+from engine.errors import InvalidInput, TooLarge
+from engine.images.decoding import from_base64
+from engine.images.model import ImageModel, Picture
+from engine.tasks.base import CuttingRequest, Limits, Reading
+from engine.text.model import TextModel
+from engine.text.reading import Text, is_one_step
+
+
+def read_input(
+    request: CuttingRequest,
+    given: object,
+    encoder: Encoder,
+    limits: Limits,
+    *outputs: str,
+    takes_pairs: bool = False,
+    **how: Any,
+) -> Reading:
+    """`given` is the field "input". `how` is for `TextModel.reader`."""
+    if not isinstance(encoder, ImageModel):
+        return read_texts(request, texts_in(given, limits, takes_pairs=takes_pairs), encoder, *outputs, **how)
+    if any(how.values()):
+        raise InvalidInput("a prompt goes with a text, not with an image.")
+    images = texts_in(given, Limits(max_texts=limits.max_images), flag="max-images")
+
+    def steps() -> Iterator[list[Picture]]:
+        for index, text in enumerate(images):
+            label = f"image {index}"
+            yield [encoder.read(from_base64(str(text), label), label, index, limits.max_image_pixels)]
+
+    return Reading(steps(), is_brief=False, outputs=outputs)
+
+
+def read_texts(
+    request: CuttingRequest, texts: Sequence[Text], encoder: Encoder, *outputs: str, **how: Any
+) -> Reading:
+    assert isinstance(encoder, TextModel)
+    cuts_left = None if request.truncation_direction is None else request.truncation_direction == "left"
+    reader = encoder.reader(truncate=request.truncate, cuts_left=cuts_left, **how)
+    return Reading(reader.steps(texts), is_one_step(texts), outputs)
+
+
+def texts_in(
+    given: object, limits: Limits, *, takes_pairs: bool = False, flag: str = "max-texts"
+) -> list[Text]:
+    if _holds_token_ids(given):
+        raise InvalidInput(
+            '"input" holds token ids, which would mean other words to this model. Send the texts. '
+            "In LangChain, set check_embedding_ctx_length=False."
+        )
+    if given == []:
+        raise InvalidInput('"input" is empty. Send at least one text.')
+    texts: list[Text] = []
+    for index, item in enumerate(listed("input", [given] if isinstance(given, str) else given, limits, flag)):
+        match item:
+            case "":
+                raise InvalidInput(f'text {index} of "input" is empty. Leave it out.')
+            case str():
+                texts.append(item)
+            case [str(first), str(second)] if takes_pairs:
+                texts.append((first, second))
+            case _:
+                wanted = "a string or a pair of them" if takes_pairs else "a string"
+                raise InvalidInput(f'item {index} of "input" is not {wanted}.')
+    return texts
+
+
+def listed(field: str, given: object, limits: Limits, flag: str = "max-texts") -> list[Any]:
+    if not isinstance(given, list):
+        raise InvalidInput(f'"{field}" must be a list of texts.')
+    if len(given) > limits.max_texts:
+        raise TooLarge(
+            f'"{field}", with {len(given):,} items, is over the limit of {limits.max_texts:,} (the server\'s --{flag}).'
+        )
+    return given
+
+
+def _holds_token_ids(given: object) -> bool:
+    match given:
+        case [int(), *_] | [[int(), *_], *_]:
+            return True
+    # A long list of numbers arrives unparsed, as none of JSON's types.
+    return not isinstance(given, str | list | dict | int | float | None)

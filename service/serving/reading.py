@@ -1,0 +1,34 @@
+"""Tokenizes and decodes off the event loop. Brief requests have threads of their own, and long ones take turns."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
+import engine
+from engine.tasks.base import Reading
+from service.errors import DeadlineExceeded
+
+# Together no more than a tokenizer's process serves at once, so no brief request waits there either.
+_BRIEF = ThreadPoolExecutor(4, thread_name_prefix="read")
+_LONG = ThreadPoolExecutor(min(max(engine.default_threads() // 4, 1), 4), thread_name_prefix="read-long")
+
+
+async def read_items(reading: Reading, deadline: float | None, most: int) -> list[engine.Item]:
+    """Each step is queued only after the one before, so a request that is given up costs at most one more."""
+    loop, steps = asyncio.get_running_loop(), reading.steps
+    items: list[engine.Item] = []
+    try:
+        async with asyncio.timeout_at(deadline):
+            if reading.is_brief:
+                return await loop.run_in_executor(_BRIEF, lambda: [item for step in steps for item in step])
+            while (step := await loop.run_in_executor(_LONG, next, steps, None)) is not None:
+                items += step
+                if len(items) > most:
+                    raise engine.TooLarge(
+                        f"the texts make more than {most:,} windows (a multiple of the server's --max-texts). "
+                        'Send fewer, or for reranking set "max_tokens_per_doc".'
+                    )
+    except TimeoutError:
+        raise DeadlineExceeded(
+            "the request's deadline passed while its inputs were read. Send less at once, or allow more time."
+        ) from None
+    return items

@@ -1,0 +1,199 @@
+"""A task's request on its way through the queue: read, cut into pieces, and put together again."""
+
+import asyncio
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import accumulate, pairwise
+from time import perf_counter_ns
+from typing import Any, Self
+
+import engine
+from engine.tasks.base import Answers, Reading
+from service.errors import over_limit
+from service.serving.calls import Call, Feed, Layers, Outcome
+from service.serving.reading import read_items
+from service.serving.scheduler import Scheduler
+from service.settings import Settings
+
+_PIECE = "piece"
+_TOKENS_PER_THREAD = 256
+_FEWEST_TO_STREAM = 3  # Pieces for each thread. With fewer, most threads would idle while the last ones run.
+_SHORT_SHARE = 4  # A piece is short if this many fit in a run.
+_WINDOWS_PER_TEXT = 4  # A request may have this many times --max-texts windows.
+_POSITIONS_NAMED = 5
+
+
+@dataclass(slots=True)
+class TaskCall:
+    read: Callable[[engine.Encoder], Reading]
+    timeout_seconds: float | None = None
+    echoed_bytes: int = 0
+    """How much of the request its reply may repeat."""
+
+
+@dataclass(slots=True)
+class TaskOutcome(Outcome):
+    answers: Answers
+    input_ns: int
+
+
+@dataclass(slots=True)
+class _Piece:
+    items: Sequence[engine.Item]
+    is_streamed: bool = False
+    """Whether it has a run and one thread to itself."""
+    tokens: int = field(init=False)
+    has_yielded: bool = False
+
+    def __post_init__(self) -> None:
+        self.tokens = sum(map(len, self.items))
+
+
+@dataclass(frozen=True)
+class TokenBatcher:
+    """Joins pieces under a budget of tokens. When short and long ones both wait, they take turns."""
+
+    max_tokens: int
+    threads: int
+    may_stream: bool
+    max_windows: int
+    max_output_bytes: int
+
+    @classmethod
+    def of(cls, settings: Settings, threads: int) -> Self:
+        max_tokens = settings.max_batch_tokens or _TOKENS_PER_THREAD * threads
+        may_stream = 1 < threads <= settings.max_runs
+        return cls(
+            max_tokens, threads, may_stream, _WINDOWS_PER_TEXT * settings.max_texts, settings.max_output_bytes
+        )
+
+    def cut(self, network: engine.Network, items: Sequence[engine.Item]) -> tuple[list[list[int]], bool]:
+        """The positions of each piece's items, and whether the pieces are streamed.
+
+        A bulk request's pieces run side by side, so no thread waits for another, and one is soon free for a query.
+        """
+        if self.may_stream and network.packs:
+            pieces = engine.batches(items, self.max_tokens // self.threads)
+            if len(pieces) >= _FEWEST_TO_STREAM * self.threads:
+                return pieces[::-1], True  # The shortest last, so that the threads end together.
+        return engine.batches(items, self.max_tokens, self.threads), False
+
+    def choose(self, feeds: Sequence[Feed]) -> list[int]:
+        pieces: list[_Piece] = [feed[_PIECE] for feed in feeds]
+        long = [
+            index
+            for index, piece in enumerate(pieces)
+            if piece.is_streamed or piece.tokens * _SHORT_SHARE > self.max_tokens
+        ]
+        short = sorted(set(range(len(pieces))) - set(long))
+        takes_long = bool(long) and (not short or pieces[long[0]].has_yielded)
+        if long and not takes_long:
+            pieces[long[0]].has_yielded = True
+        first, *others = long if takes_long else short
+        chosen, room = [first], self.max_tokens - pieces[first].tokens
+        for index in () if pieces[first].is_streamed else others:
+            if pieces[index].tokens <= room and not pieces[index].is_streamed:
+                chosen.append(index)
+                room -= pieces[index].tokens
+        return chosen
+
+    def merge(self, feeds: Sequence[Feed]) -> Feed:
+        return {_PIECE: _Piece([item for feed in feeds for item in feed[_PIECE].items])}
+
+    def split(self, outputs: dict[str, Any], feeds: Sequence[Feed]) -> list[dict[str, Any]]:
+        bounds = pairwise(accumulate((len(feed[_PIECE].items) for feed in feeds), initial=0))
+        return [{name: rows[start:end] for name, rows in outputs.items()} for start, end in bounds]
+
+
+async def run_task(
+    scheduler: Scheduler, call: TaskCall, batcher: TokenBatcher, accepted_ns: int, deadline: float
+) -> TaskOutcome:
+    network, started_ns = scheduler.network, perf_counter_ns()
+    assert network.encoder is not None
+    info, reading = network.encoder.info, call.read(network.encoder)
+    items = await read_items(reading, deadline, batcher.max_windows)
+    input_ns = perf_counter_ns() - started_ns
+
+    pieces, is_streamed = batcher.cut(network, items)
+    at_once, wanted = (
+        batcher.threads if is_streamed else scheduler.runs_at_once,
+        reading.outputs or (info.output,),
+    )
+    rows: dict[str, list[Any]] = {name: [None] * len(items) for name in wanted}
+    outcomes, waiting, room = list[Outcome](), iter(pieces), batcher.max_output_bytes
+
+    async def take_pieces() -> None:
+        """One ticket, which goes back to the queue for as long as the request has pieces left."""
+        positions: list[int] = []
+
+        def advance(outcome: Outcome | None) -> Feed | None:
+            nonlocal positions, room
+            if outcome is not None:
+                outcomes.append(outcome)
+                if (room := room - outcome.output_bytes) < 0:
+                    raise over_limit(
+                        "the outputs' size in bytes", batcher.max_output_bytes, "max_output_bytes"
+                    )
+                for name, found in outcome.outputs.items():
+                    for position, row in zip(positions, found, strict=True):
+                        rows[name][position] = row
+            positions = next(waiting, [])
+            return {_PIECE: _Piece([items[at] for at in positions], is_streamed)} if positions else None
+
+        each = Call(
+            decode=lambda _: {},
+            outputs=wanted,
+            # Where run time depends on values, one request could hold its batch mates past their deadlines.
+            batcher=batcher if network.predictable else None,
+            execute=partial(_execute, wanted),
+            advance=advance,
+            runs_at_once=at_once,
+        )
+        if feed := advance(None):
+            await scheduler.run(each, feed, accepted_ns + input_ns, deadline)
+
+    others = [asyncio.create_task(take_pieces()) for _ in range(min(len(pieces), at_once) - 1)]
+    try:
+        await take_pieces()
+        await asyncio.gather(*others)
+    finally:
+        for task in others:
+            task.add_done_callback(lambda ended: ended.cancelled() or ended.exception())
+            task.cancel()
+
+    ran = [outcome.layers for outcome in outcomes]
+    rerun = next((layers for layers in ran if layers.infos is not network.layers), None)
+    warnings = [
+        *_cautions(items),
+        *dict.fromkeys(warning for outcome in outcomes for warning in outcome.warnings),
+    ]
+    return TaskOutcome(
+        outputs={},
+        output_bytes=sum(outcome.output_bytes for outcome in outcomes) + call.echoed_bytes,
+        layers=rerun or (ran[0] if ran else Layers([])),
+        measurements={},
+        warnings=warnings,
+        queue_ns=min((outcome.queue_ns for outcome in outcomes), default=0),
+        compute_ns=sum(outcome.compute_ns for outcome in outcomes) // (at_once if is_streamed else 1),
+        batch_size=max((outcome.batch_size for outcome in outcomes), default=0),
+        answers=Answers(info, items, rows, warnings),
+        input_ns=input_ns,
+    )
+
+
+def _execute(
+    outputs: Sequence[str], network: engine.Network, feed: Feed, control: engine.RunControl, rerun: bool
+) -> engine.RunResult:
+    piece: _Piece = feed[_PIECE]
+    return network.execute_items(
+        piece.items, outputs, control=control, rerun=rerun, on_one_thread=piece.is_streamed
+    )
+
+
+def _cautions(items: Sequence[engine.Item]) -> Iterator[str]:
+    if cut := [item for item in items if item.is_cut]:
+        first = ", ".join(str(item.source) for item in cut[:_POSITIONS_NAMED])
+        more = f" and {len(cut) - _POSITIONS_NAMED:,} more" if len(cut) > _POSITIONS_NAMED else ""
+        named = f"texts {first}{more} were" if cut[1:] else f"text {first} was"
+        yield f"{named} cut to the {len(cut[0]):,} tokens that the model takes."

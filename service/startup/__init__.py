@@ -1,0 +1,1 @@
+"""The models that a server is told to start with."""
