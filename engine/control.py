@@ -28,8 +28,14 @@ class ModelLimits:
 class RunControl:
     """Lets another thread stop a run, and limits the working memory that the run may take."""
 
-    def __init__(self, max_bytes: int | None = None) -> None:
+    def __init__(
+        self, max_bytes: int | None = None, *, patience_seconds: float | None = None, is_suspect: bool = False
+    ) -> None:
         self.max_bytes = max_bytes
+        self.patience_seconds = patience_seconds
+        """How long the caller can wait for a worker. Then the run raises `WorkerBusy`."""
+        self.is_suspect = is_suspect
+        """Whether it may well crash, and so should have a worker apart from other runs'."""
         self._cancelled = False
         self._stoppers: list[Callable[[], None]] = []
         self._lock = threading.Lock()

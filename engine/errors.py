@@ -64,6 +64,28 @@ class OutOfResources(EngineError):
     code = "overloaded"
 
 
+class WorkerLost(EngineError):
+    """The process that ran a network's foreign code died. The next run gets a new one."""
+
+    code = "overloaded"
+
+
+class RunCrashed(WorkerLost):
+    """It died of a fault that the run's inputs brought about."""
+
+    code = "invalid_input"
+
+
+class RunEnded(Cancelled):
+    """A run did not stop when it was told to, so its process was ended."""
+
+
+class WorkerBusy(EngineError):
+    """A run would have to wait for longer than its `RunControl` has patience for."""
+
+    code = "overloaded"
+
+
 def did_you_mean(name: str, candidates: Iterable[str]) -> str:
     """A sentence to append to an error about a misspelt name; empty unless a candidate is close to it."""
     by_lowercase = {candidate.lower(): candidate for candidate in candidates}

@@ -39,6 +39,7 @@ from engine.runtime.runner import RunResult
 from engine.saving import read_description, read_example_inputs
 from engine.text.model import TextModel
 from engine.text.reading import Tokens
+from engine.workers import worker_bytes
 
 __all__ = [
     "EDITION",
@@ -90,4 +91,5 @@ __all__ = [
     "read_description",
     "read_example_inputs",
     "time_networks",
+    "worker_bytes",
 ]

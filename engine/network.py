@@ -31,6 +31,7 @@ class Network(Runner):
             parts.description,
             parts.plan,
             parts.alarms,
+            parts.threads,
             parts.compile_float32,
             encoder.completed if encoder else None,
         )

@@ -19,7 +19,8 @@ from engine.options import Options
 from engine.runtime.alarms import Alarms
 from engine.runtime.archive import Archive, write_archive
 from engine.runtime.host import default_threads, fingerprint
-from engine.runtime.plan import Plan
+from engine.runtime.isolation import fits_in_worker, isolated_float32_plan, load_isolated, needs_worker
+from engine.runtime.plan import Plan, stage_loader
 from engine.text.model import TextModel
 
 _PLAN_FILE, _GRAPH_FILE = "plan.bin", "graph.bin"
@@ -37,11 +38,17 @@ class Parts:
     threads: int
     example: Mapping[str, Array] | None
     encoder: Encoder | None
+    isolated_graph: Archive | None = None
+    """The file of `placed`, if foreign code must run in workers."""
 
     def compile_float32(self) -> Plan:
         from engine.runtime.compiler import float32_plan
 
-        return float32_plan(self.placed(), Options(**self.description.options).placement, self.threads)
+        placement, layers = Options(**self.description.options).placement, self.description.layers
+        if self.isolated_graph and needs_worker(layers) and fits_in_worker(layers):
+            weight_bytes = self.description.summary.weight_bytes_before
+            return isolated_float32_plan(self.isolated_graph, placement, self.threads, weight_bytes)
+        return float32_plan(self.placed(), placement, self.threads)
 
 
 def write_parts(root: Path, parts: Parts) -> None:
@@ -61,12 +68,19 @@ def write_parts(root: Path, parts: Parts) -> None:
 
 
 def read_parts(root: Path, threads: int | None, *, isolated: bool) -> Parts:
-    document, graph = _read_plan(root, arrays=True), Archive(root / _GRAPH_FILE)
+    archive, graph = Archive(root / _PLAN_FILE), Archive(root / _GRAPH_FILE)
+    document = _read_plan(archive, arrays=True)
     description = Description.model_validate_json(document["description"])
     threads, task = threads or default_threads(), description.task
+    if isolated:
+        plan = load_isolated(
+            archive, document["plan"], description.layers, threads, description.summary.weight_bytes_after
+        )
+    else:
+        plan = Plan.from_document(document["plan"], description.layers, stage_loader(threads))
     return Parts(
         description,
-        Plan.from_document(document["plan"], description.layers, threads),
+        plan,
         lambda: graph_from_document(graph.read()),
         Alarms(**document["alarms"]),
         document["predictable"],
@@ -75,21 +89,24 @@ def read_parts(root: Path, threads: int | None, *, isolated: bool) -> Parts:
         _ENCODERS[task.modality].from_document(document["encoder"], task, isolated=isolated)
         if task
         else None,
+        graph if isolated else None,
     )
 
 
 def read_description(folder: str | PathLike[str]) -> Description:
-    return Description.model_validate_json(_read_plan(Path(folder), arrays=False)["description"])
+    return Description.model_validate_json(
+        _read_plan(Archive(Path(folder, _PLAN_FILE)), arrays=False)["description"]
+    )
 
 
 def read_example_inputs(folder: str | PathLike[str]) -> dict[str, Array] | None:
     """What `example_inputs` gives, without loading the network."""
-    example = _read_plan(Path(folder), arrays=True)["example"]
+    example = _read_plan(Archive(Path(folder, _PLAN_FILE)), arrays=True)["example"]
     return None if example is None else {name: np.array(value) for name, value in example}
 
 
-def _read_plan(folder: Path, *, arrays: bool) -> Any:
-    document = Archive(folder / _PLAN_FILE).read(arrays=arrays)
+def _read_plan(archive: Archive, *, arrays: bool) -> Any:
+    document = archive.read(arrays=arrays)
     if document["fingerprint"] != fingerprint():
         raise DamagedNetwork(
             "the network was saved by another engine or on another kind of CPU or GPU. Optimize it again."

@@ -18,11 +18,13 @@ from engine.accuracy.stacking import Stacks
 from engine.accuracy.synthetic import candidate_samples
 from engine.control import Observer, Run, RunControl
 from engine.description import OutputAccuracy, SampledInput
-from engine.errors import Cancelled, InvalidInput, TooLarge
+from engine.errors import Cancelled, InvalidInput, TooLarge, WorkerLost
 from engine.ir import dtypes
 from engine.ir.dtypes import Array
 from engine.ir.graph import Graph
 from engine.runtime.feeds import check_feed, conflicting_dimensions
+from engine.runtime.host import default_threads
+from engine.runtime.isolation import isolate_stages
 from engine.runtime.plan import Plan
 
 Feed = Mapping[str, Any]
@@ -149,7 +151,8 @@ def take_baseline(source: Graph, reference: Plan, uploaded: Sequence[Feed], *, p
             [_answer(source, reference, feed, index) for index, feed in enumerate(uploaded)],
         )
         warnings = []
-        made_up = _make_up((feeds[:1] for feeds in candidate_samples(source)), reference, _EXAMPLE_SECONDS)
+        firsts = (feeds[:1] for feeds in candidate_samples(source))
+        made_up = _make_up(firsts, reference, None if predictable else _EXAMPLE_SECONDS)
     elif made_up := _make_up(
         candidate_samples(source), reference, None if predictable else _SYNTHETIC_SECONDS
     ):
@@ -200,13 +203,14 @@ def _make_up(
     control = RunControl(_SYNTHETIC_BYTES if seconds else None)
     timer = threading.Timer(seconds or 0, control.cancel)
     if seconds:
+        reference = isolate_stages(reference, default_threads())
         timer.start()
     flawed: list[tuple[Sequence[Feed], list[dict[str, Any]]]] = []
     try:
         for feeds in candidates:
             answers = []
             # Later samples take the model's other branches, which it need not have.
-            with contextlib.suppress(InvalidInput, TooLarge, MemoryError):
+            with contextlib.suppress(InvalidInput, TooLarge, MemoryError, WorkerLost):
                 for feed in feeds:
                     answers.append(reference.run(feed, Run(control)))
             if len(answers) == len(feeds) and _are_finite(answers):

@@ -104,6 +104,10 @@ class Backend(ABC):
     """A random layer with a seed draws the same numbers in every run."""
     weight_formats: ClassVar[Container[str]] = ()
     """The quantized formats that it multiplies. It is offered any other in float32, unless it `widens` it."""
+    foreign_modules: ClassVar[tuple[str, ...]] = ()
+    """The modules through which it runs code that we did not write. A server keeps such code in a worker."""
+    runs_in_workers: ClassVar[bool] = True
+    """False if one process must keep its device."""
     native_modules: ClassVar[tuple[str, ...]] = ()
     """Its compiled extensions. A saved network is stale when one of them changes."""
 

@@ -55,23 +55,24 @@ def write_archive(path: Path, document: Any) -> None:
 class Archive:
     """An open archive. It stays readable if its file is deleted."""
 
-    def __init__(self, path: Path) -> None:
-        self._name = path.name
+    def __init__(self, source: Path | int) -> None:
+        """A descriptor becomes the archive's own."""
+        self._name = source.name if isinstance(source, Path) else "of the network"
         try:
-            self._descriptor = os.open(path, os.O_RDONLY)
+            self.descriptor = os.open(source, os.O_RDONLY) if isinstance(source, Path) else source
         except OSError as error:
             raise self._failed(error) from error
-        weakref.finalize(self, os.close, self._descriptor)
+        weakref.finalize(self, os.close, self.descriptor)
 
-    def read(self, *, arrays: bool = True) -> Any:
+    def read(self, *, arrays: bool = True, is_checked: bool = False) -> Any:
         """The document, verified. Without `arrays`, they are neither read nor usable."""
         try:
             text, array_bytes, checksum = self._read_document()
             if not arrays:
                 return json.loads(text)
-            if self._checksum_of_start(array_bytes) != checksum:
+            if not is_checked and self._checksum_of_start(array_bytes) != checksum:
                 raise self._damaged("its weights do not match their checksum")
-            mapping = mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
+            mapping = mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_READ)
         except OSError as error:
             raise self._failed(error) from error
 
@@ -87,13 +88,13 @@ class Archive:
         return json.loads(text, object_hook=restore)
 
     def _read_document(self) -> tuple[bytes, int, int]:
-        end = os.fstat(self._descriptor).st_size - _FOOTER.size
+        end = os.fstat(self.descriptor).st_size - _FOOTER.size
         if end < 0:
             raise self._damaged("it is cut short")
-        magic, length, text_checksum, checksum = _FOOTER.unpack(os.pread(self._descriptor, _FOOTER.size, end))
+        magic, length, text_checksum, checksum = _FOOTER.unpack(os.pread(self.descriptor, _FOOTER.size, end))
         if magic != _MAGIC or length > end:
             raise self._damaged("it is cut short or overwritten")
-        text = os.pread(self._descriptor, length, end - length)
+        text = os.pread(self.descriptor, length, end - length)
         if xxhash.xxh3_64_intdigest(text) != text_checksum:
             raise self._damaged("its plan does not match its checksum")
         return text, end - length, checksum
@@ -102,7 +103,7 @@ class Archive:
         # Read rather than mapped, so that weights that no request touches never become resident.
         checksum, buffer = xxhash.xxh3_64(), memoryview(bytearray(_CHUNK))
         for offset in range(0, length, _CHUNK):
-            count = os.preadv(self._descriptor, [buffer[: length - offset]], offset)
+            count = os.preadv(self.descriptor, [buffer[: length - offset]], offset)
             checksum.update(buffer[:count])
         return checksum.intdigest()
 

@@ -1,5 +1,6 @@
 """Runs an If, a Loop or a Scan whose bodies are plans of their own."""
 
+import contextlib
 import itertools
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -107,6 +108,10 @@ class ControlFlow:
         ]
         if len(lengths := {len(value) for value in scanned}) > 1:
             raise self._invalid(f"its inputs have the lengths {sorted(lengths)} along the axes that it scans")
+        if not len(scanned[0]):  # Only the body knows the other sizes of what it would give.
+            with contextlib.suppress(InvalidInput):
+                nothing = (np.zeros(value.shape[1:], value.dtype) for value in scanned)
+                stacks.shape_like(call(BODY, (*state, *nothing))[carried:])
         for trip in range(len(scanned[0])):
             results = call(BODY, (*state, *(value[trip, ...] for value in scanned)))
             state = results[:carried]
@@ -147,6 +152,9 @@ class _Stacks:
         self._layer, self._empty = layer, empty
         self._entries: list[list[Array]] = [[] for _ in empty]
         self._bytes_left = max_bytes
+
+    def shape_like(self, values: Sequence[Array]) -> None:
+        self._empty = [(dtype, value.shape) for (dtype, _), value in zip(self._empty, values, strict=True)]
 
     def append(self, values: Sequence[Array]) -> None:
         for entries, value in zip(self._entries, values, strict=True):

@@ -15,6 +15,7 @@ from engine.ir.dtypes import Array
 from engine.placement.selectors import CONVERTERS
 from engine.runtime.alarms import Alarms
 from engine.runtime.control_flow import ControlFlow
+from engine.workers import Worker
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,19 @@ class Stage:
         return cls(number, part.backend, part.inputs, part.outputs, program, executable, bodies)
 
 
+Loader = Callable[[str, Any], Executable]
+"""From a backend's id and its program."""
+
+
+def stage_loader(threads: int) -> Loader:
+    backends = create_backends()
+    return lambda backend, program: backends[backend].load(program, threads)
+
+
 class Plan:
+    workers: Sequence[Worker] = ()
+    """Those in which it runs, wholly or in part."""
+
     def __init__(
         self,
         stages: Sequence[Stage],
@@ -54,7 +67,7 @@ class Plan:
         self._watched = watched
         self.layers = layers
         self._stages = stages
-        self._results = results
+        self.results = results
         self._constants = constants
         self._computed = {tensor for stage in stages for tensor in stage.outputs} & set(results.values())
         last_use = {tensor: index for index, stage in enumerate(stages) for tensor in stage.inputs}
@@ -94,8 +107,8 @@ class Plan:
                 run.nans.append(layer)
         # The caller owns what it gets, so a weight, its own input and a repeated output are copied.
         results, unclaimed = {}, set(self._computed)
-        for name in outputs or self._results:
-            value = values[tensor := self._results[name]]
+        for name in outputs or self.results:
+            value = values[tensor := self.results[name]]
             results[name] = value if tensor in unclaimed or value is None else value.copy()
             unclaimed.discard(tensor)
         return results
@@ -107,7 +120,7 @@ class Plan:
         [stage], products = self._stages, self.outputs_of_products()
         reads = {tensor: position for position, tensor in enumerate(stage.inputs)}
         writes = {tensor: position for position, tensor in enumerate(stage.outputs)}
-        tensors = {*self._results.values(), *self._watched}
+        tensors = {*self.results.values(), *self._watched}
         if not (tensors <= writes.keys() and reads.keys() <= {info.name for info in inputs}):
             return None
         expected = [
@@ -115,7 +128,7 @@ class Plan:
         ]
         results = [
             Screened(name, writes[tensor], alarms.refused_in(name), first_column=name in products)
-            for name, tensor in self._results.items()
+            for name, tensor in self.results.items()
         ]
         watched = [
             Screened(None, writes[tensor], "nan")
@@ -132,7 +145,7 @@ class Plan:
             return Stage.stepping(stage.partition, stage, stage.program, bodies) if bodies else change(stage)
 
         stages = list(map(changed, self._stages))
-        return Plan(stages, self._results, self._constants, self._watched, layers or self.layers)
+        return Plan(stages, self.results, self._constants, self._watched, layers or self.layers)
 
     def outputs_of_products(self) -> set[str]:
         """The outputs that a FullyConnected with constant weights and bias makes, but for converting and copying."""
@@ -146,7 +159,7 @@ class Plan:
                 layer and layer.op == "FullyConnected" and producers.keys().isdisjoint(layer.inputs[1:])
             )
 
-        return {name for name, tensor in self._results.items() if is_product(tensor)}
+        return {name for name, tensor in self.results.items() if is_product(tensor)}
 
     def to_document(self) -> dict[str, Any]:
         return {
@@ -157,22 +170,18 @@ class Plan:
             "bodies": [
                 {key: plan.to_document() for key, plan in stage.bodies.items()} for stage in self._stages
             ],
-            "results": list(self._results.items()),
+            "results": list(self.results.items()),
             "constants": list(self._constants.items()),
             "watched": list(self._watched.items()),
         }
 
     @classmethod
-    def from_document(cls, document: Mapping[str, Any], layers: list[LayerInfo], threads: int) -> Self:
-        backends = create_backends()
-
+    def from_document(cls, document: Mapping[str, Any], layers: list[LayerInfo], loader: Loader) -> Self:
         def load(fields: Sequence[Any], bodies: Mapping[str, Any]) -> Stage:
             number, backend, inputs, outputs, program = fields
             if not bodies:
-                return Stage(
-                    number, backend, inputs, outputs, program, backends[backend].load(program, threads)
-                )
-            plans = {key: cls.from_document(body, [], threads) for key, body in bodies.items()}
+                return Stage(number, backend, inputs, outputs, program, loader(backend, program))
+            plans = {key: cls.from_document(body, [], loader) for key, body in bodies.items()}
             return Stage.stepping(number, Partition(backend, (), inputs, outputs), program, plans)
 
         stages = list(map(load, document["stages"], document["bodies"]))

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from engine.backends import backend_class
 from engine.control import Run, RunControl
@@ -13,6 +14,7 @@ from engine.errors import DamagedNetwork, EngineError, InvalidInput, OutOfResour
 from engine.options import Options
 from engine.runtime.alarms import Alarms, are_finite_alike
 from engine.runtime.feeds import check_feed, conflicting_dimensions, tensor_names
+from engine.runtime.isolation import isolate_stages
 from engine.runtime.measurements import LayerMeasurement, Measurer
 from engine.runtime.plan import Plan
 
@@ -38,6 +40,7 @@ class Runner:
         description: Description,
         plan: Plan,
         alarms: Alarms,
+        threads: int,
         compile_float32: Callable[[], Plan],
         complete: Callable[[Feed], dict[str, Any]] | None = None,
     ) -> None:
@@ -56,6 +59,8 @@ class Runner:
         self._compile_float32 = compile_float32
         self._float32: Plan | None = None
         self._float32_lock = threading.Lock()
+        self._threads = threads
+        self._limited: WeakKeyDictionary[Plan, Plan | None] = WeakKeyDictionary()
 
     @property
     def packs(self) -> bool:
@@ -65,7 +70,9 @@ class Runner:
     @property
     def memory_bytes(self) -> int:
         summary = self.description.summary
-        return summary.weight_bytes_after + (summary.weight_bytes_before if self._float32 else 0)
+        weights = summary.weight_bytes_after + (summary.weight_bytes_before if self._float32 else 0)
+        plans = filter(None, (self._plan, self._float32))
+        return weights + sum(worker.memory_bytes for plan in plans for worker in plan.workers)
 
     def check_inputs(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         return check_feed(self.description.inputs, feed)
@@ -127,7 +134,7 @@ class Runner:
         """
         run = Run(control, on_one_thread=on_one_thread)
         with contextlib.suppress(InvalidInput, TooLarge, MemoryError):
-            each = self._plan.run_each(feeds, run, outputs)
+            each = self._within_limit(self._plan, run).run_each(feeds, run, outputs)
             found = {name: [results[name] for results in each] for name in outputs}
             if not (self._alarms.inside(run) or self._alarms.in_outputs(found, ())):
                 return RunResult(found, self.layers, {}, [], overflowed=False)
@@ -181,6 +188,11 @@ class Runner:
         """Frees the network that answers after an overflow. It is compiled again on next need."""
         self._float32 = None
 
+    def release_suspects(self) -> None:
+        """Ends the idle workers that took runs whose control `is_suspect`."""
+        for worker in self._plan.workers:
+            worker.release_suspects()
+
     def _output_tensors(self, names: Sequence[str]) -> dict[str, str]:
         known = tensor_names(self.description.outputs)
         for name in names:
@@ -190,12 +202,21 @@ class Runner:
 
     def _run(self, plan: Plan, feed: Mapping[str, Any], run: Run) -> dict[str, Any]:
         try:
-            return plan.run(feed, run)
+            return self._within_limit(plan, run).run(feed, run)
         except InvalidInput as error:
             hint = conflicting_dimensions(self.description.inputs, feed)
             raise InvalidInput(f"the inputs do not suit {str(error).rstrip('.')}.{hint}") from error
         except MemoryError as error:
             raise TooLarge("the run needs more memory than this machine has.") from error
+
+    def _within_limit(self, plan: Plan, run: Run) -> Plan:
+        """Only a process of its own can hold foreign code to a limit on memory."""
+        if plan.workers or not (run.control and run.control.max_bytes):
+            return plan
+        if plan not in self._limited:
+            isolated = isolate_stages(plan, self._threads, self.description.summary.weight_bytes_before)
+            self._limited[plan] = None if isolated is plan else isolated
+        return self._limited[plan] or plan
 
     def _float32_plan(self) -> Plan:
         with self._float32_lock:

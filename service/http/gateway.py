@@ -20,6 +20,7 @@ from service.http.connection import while_connected
 from service.http.exchange import SCOPE_KEY, Exchange
 from service.http.replies import problem_reply
 from service.monitoring import logs
+from service.serving.calls import caller
 
 InferenceHandler = Callable[..., Awaitable[Response]]
 
@@ -81,6 +82,7 @@ class Gateway:
         counted = path not in _MONITORING
         admission.requests += counted
         context = logs.request_id.set(request_id)
+        caller.set((exchange.headers.get(b"authorization"), (scope.get("client") or "-")[0]))
         try:
             self._access.check(method, path, exchange.headers)
             if counted:

@@ -5,6 +5,7 @@ from typing import Literal
 
 import psutil
 
+import engine
 from service.core import Service
 from service.monitoring.metrics import totals
 from service.monitoring.version import installed_version
@@ -57,7 +58,7 @@ async def health(service: Service, may_manage: bool = True) -> schemas.Health:
             misses=lookups["miss"] + lookups["damaged"],
         ),
         memory=schemas.MemoryStatus(
-            resident_bytes=psutil.Process().memory_info().rss,
+            resident_bytes=psutil.Process().memory_info().rss + engine.worker_bytes(),
             networks_bytes=pool.memory_bytes,
             limit_bytes=settings.memory_bytes,
         ),

@@ -51,6 +51,7 @@ class Metrics:
         )
         self.batch_size = self._histogram("batch_size", "Requests in one run", (1, 2, 4, 8, 16, 32, 64))
         self.float32_reruns = self._counter("float32_reruns", "Requests run again after an overflow")
+        self.workers_lost = self._counter("workers_lost", "Runs during which a network's worker died")
         self.builds = self._counter("builds", "Builds, by error code", "outcome")
         self.build_seconds = self._histogram("build_duration_seconds", "One build", _BUILD_SECONDS)
         self.cache_lookups = self._counter("cache_lookups", "Looks for a built network", "result")

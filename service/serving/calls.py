@@ -1,6 +1,7 @@
 """One inference, whichever protocol asked for it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol
@@ -11,6 +12,9 @@ import orjson
 import engine
 
 Feed = dict[str, Any]
+
+caller: ContextVar[Hashable] = ContextVar("caller", default=None)
+"""Tells one client from another."""
 
 
 class Batcher(Protocol):

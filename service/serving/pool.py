@@ -174,6 +174,8 @@ class NetworkPool:
 
     def trim(self) -> None:
         """Comes back under the budget, which float32 reruns may have passed."""
+        for scheduler in list(self._schedulers):
+            scheduler.forgive()
         idle = [slot for slot in self._eviction_order() if not slot.users]
         for slot in idle:
             if slot.scheduler and self.memory_bytes > self._settings.memory_bytes:

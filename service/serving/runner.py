@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from time import perf_counter_ns
 
 import engine
+from engine.errors import WorkerBusy, WorkerLost
 from service.monitoring.metrics import Metrics
 from service.serving.calls import Layers, Outcome, Statistics, size_of
 from service.serving.queue import Ticket, is_abandoned
@@ -12,8 +13,15 @@ from service.serving.queue import Ticket, is_abandoned
 
 class Runner:
     def __init__(
-        self, network: engine.Network, max_bytes: int, statistics: Statistics, metrics: Metrics
+        self,
+        network: engine.Network,
+        max_bytes: int,
+        statistics: Statistics,
+        metrics: Metrics,
+        *,
+        is_suspect: bool = False,
     ) -> None:
+        self._is_suspect = is_suspect
         self._network = network
         self._max_bytes = max_bytes
         self._statistics = statistics
@@ -25,18 +33,20 @@ class Runner:
         """Each request's own outcome or error, whatever its batch mates sent."""
         return self.together(batch) or [self._alone(ticket) for ticket in batch]
 
-    def together(self, batch: list[Ticket]) -> list[Outcome]:
+    def together(self, batch: list[Ticket], patience: float | None = None) -> list[Outcome]:
         """Empty if there is nothing to merge, or if anything went wrong."""
         try:
-            return self.attempt(batch) if len(batch) > 1 else []
+            return self.attempt(batch, patience=patience) if len(batch) > 1 else []
         except Exception:
             return []
 
-    def attempt(self, batch: list[Ticket], float32_rerun: bool = False) -> list[Outcome]:
+    def attempt(
+        self, batch: list[Ticket], float32_rerun: bool = False, patience: float | None = None
+    ) -> list[Outcome]:
         """One run. Empty if its results must not be served: after an overflow, or if they do not split."""
         call, batcher = batch[0].call, batch[0].batcher if len(batch) > 1 else None
         feeds = [ticket.feed for ticket in batch]
-        control = engine.RunControl(self._max_bytes)
+        control = engine.RunControl(self._max_bytes, patience_seconds=patience, is_suspect=self._is_suspect)
         started_ns = perf_counter_ns()
         try:
             # Set before the check, so that either the check or `Queue.abandon` sees the last client leave.
@@ -56,6 +66,11 @@ class Runner:
                     control=control,
                     rerun=float32_rerun,
                 )
+        except WorkerBusy:
+            return []
+        except WorkerLost:
+            self._metrics.workers_lost.inc()
+            raise
         finally:
             for ticket in batch:
                 ticket.run = None  # A cycle would keep the feeds until the next collection.

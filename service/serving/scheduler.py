@@ -3,19 +3,22 @@
 import asyncio
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from concurrent.futures import Executor
 
 import engine
-from service.errors import DeadlineExceeded
+from engine.errors import WorkerLost
+from service.errors import DeadlineExceeded, Overloaded
 from service.monitoring.metrics import Metrics
 from service.serving.batching import RowBatcher, Shapes, shapes_of
-from service.serving.calls import Call, Feed, Outcome, Statistics
+from service.serving.calls import Call, Feed, Outcome, Statistics, caller
 from service.serving.queue import Queue, Ticket, is_abandoned
 from service.serving.runner import Runner
 from service.settings import Settings
 
 THREAD_HOP_NS = 200_000
+_PATIENCE_SECONDS = 0.002  # Of the event loop, for a worker.
+_SUSPECT_SECONDS, _QUARANTINE_SHARE = 60, 4
 _QUICK_SHAPES_KEPT = 256
 _SLOW_RUNS_FORGIVEN = 3  # A run also looks slow when the process was merely descheduled.
 
@@ -28,16 +31,27 @@ class Scheduler:
         settings: Settings,
         executor: Executor,
         metrics: Metrics,
+        *,
+        is_quarantine: bool = False,
     ) -> None:
+        """A quarantine takes the requests that resemble one that crashed, singly and in a worker of its own."""
         self.network = network
         self.runs_at_once = settings.runs_per_network
         self._executor = executor
         self._loop = asyncio.get_running_loop()
-        self._runner = Runner(network, settings.max_run_bytes, statistics, metrics)
+        self._runner = Runner(network, settings.max_run_bytes, statistics, metrics, is_suspect=is_quarantine)
+        self._is_quarantine = is_quarantine
+        self._quarantine = (
+            None
+            if is_quarantine
+            else Scheduler(network, statistics, settings, executor, metrics, is_quarantine=True)
+        )
+        self._quarantine_size = max(settings.max_queue // _QUARANTINE_SHARE, 1)
+        self._suspects: dict[Hashable, float] = {}  # Each with when it is trusted again.
         # Where run time depends on values, one request could hold its batch mates past their deadlines.
         merges = network.batching.safe and network.predictable
         self._by_rows = RowBatcher(settings.max_batch_rows) if merges else None
-        self._may_run_on_loop = network.predictable and not network.may_wait
+        self._may_run_on_loop = network.predictable and not (network.may_wait or is_quarantine)
         self._quick: dict[Shapes | None, int] = {}
         self._caught_up = Queue()
         self._queue = Queue()
@@ -47,7 +61,7 @@ class Scheduler:
 
     @property
     def waiting(self) -> int:
-        return len(self._queue)
+        return len(self._queue) + (self._quarantine.waiting if self._quarantine else 0)
 
     @property
     def overrun_seconds(self) -> float:
@@ -58,7 +72,27 @@ class Scheduler:
 
     async def run(self, call: Call, feed: Feed, queued_ns: int, deadline: float) -> Outcome:
         """`feed` has been checked; `deadline` is on the event loop's clock."""
-        plain = not (call.profile or call.debug)
+        chosen = self
+        if self._suspects and self._quarantine and _likeness(feed) in self._suspects:
+            chosen = self._quarantine
+            if chosen.waiting >= self._quarantine_size:
+                raise Overloaded(
+                    "requests like this one have crashed the network's worker, and too many of them wait."
+                )
+        try:
+            return await chosen._run(call, feed, queued_ns, deadline)
+        except WorkerLost:
+            self._suspects[_likeness(feed)] = time.monotonic() + _SUSPECT_SECONDS
+            raise
+
+    def forgive(self) -> None:
+        if self._suspects:
+            self._suspects = {key: until for key, until in self._suspects.items() if until > time.monotonic()}
+            if not self._suspects:
+                self.network.release_suspects()
+
+    async def _run(self, call: Call, feed: Feed, queued_ns: int, deadline: float) -> Outcome:
+        plain = not (call.profile or call.debug or self._is_quarantine)
         ticket = Ticket(call, feed, queued_ns, (call.batcher or self._by_rows) if plain else None)
         shapes = shapes_of(feed) if plain and self._may_run_on_loop and not call.execute else None
         outcome = None
@@ -67,7 +101,7 @@ class Scheduler:
                 outcome = await self._merge_on_loop(ticket)
             if outcome is None:
                 # Nothing comes after an overflow: loading the float32 network is no work for the event loop.
-                outcome = next(iter(self._runner.attempt([ticket])), None)
+                outcome = next(iter(self._runner.attempt([ticket], patience=_PATIENCE_SECONDS)), None)
         outcome = outcome or await self._run_on_thread(ticket, deadline)
         if shapes is not None:
             self._learn(shapes, outcome)
@@ -89,7 +123,9 @@ class Scheduler:
             await asyncio.sleep(0)
         finally:  # Also if this client has just left, so that nothing stays in the queue.
             while batch := self._caught_up.take_batch():
-                for member, outcome in zip(batch, self._runner.together(batch), strict=False):
+                for member, outcome in zip(
+                    batch, self._runner.together(batch, _PATIENCE_SECONDS), strict=False
+                ):
                     member.outcome = outcome
         return ticket.outcome
 
@@ -138,6 +174,10 @@ class Scheduler:
         ticket.feed = feed
         self._queue.add(ticket)
         return None
+
+
+def _likeness(feed: Feed) -> Hashable:
+    return caller.get(), shapes_of(feed)
 
 
 def _deliver(batch: list[Ticket], results: Sequence[Outcome | Exception | None]) -> None:

@@ -287,7 +287,7 @@ class CacheStatus(Schema):
 
 class MemoryStatus(Schema):
     resident_bytes: int
-    """Of the serving process."""
+    """Of the serving process and its networks' workers."""
     networks_bytes: int
     limit_bytes: int
 

@@ -4,7 +4,7 @@ _SIGNS = (
     "served as it was written",
     "placed again",
     "on the samples it failed",
-    "even float32 is not within",
+    "nothing narrower was found",
 )
 
 

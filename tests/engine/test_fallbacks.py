@@ -17,15 +17,16 @@ def test_a_sound_build_has_none():
     assert fallbacks(optimize(mlp(), Options(**FP16))) == []
 
 
-@pytest.mark.parametrize(
-    ("backends", "sign"), [(None, "as it was written"), (["CpuAcc"], "even float32 is not within")]
-)
-def test_a_rewrite_that_changes_the_answer(monkeypatch, backends, sign):
+def test_a_rewrite_that_changes_the_answer(monkeypatch):
     monkeypatch.setitem(engine.passes.gelu._CURVES, "Erf", ("none", [0, 0.1]))
     model = Model()
     x = model.given(normal(4, 8))
     gelu = model.Mul(model.Mul(x, model.Add(model.Erf(model.Mul(x, 0.1)), 1.0)), 0.5)
-    assert_found(optimize(model.build(gelu), Options(**FP16, backends=backends)), sign)
+    assert_found(optimize(model.build(gelu), Options(**FP16)), "as it was written")
+    with pytest.raises(engine.BuildFailed, match="disagrees with the original"):
+        optimize(model.build(gelu), Options(**FP16, backends=["CpuAcc"]))
+    stored = optimize(model.build(gelu), Options(**FP16, backends=["CpuAcc"]), edition=engine.FIRST_EDITION)
+    assert_found(stored, "nothing narrower was found")
 
 
 def test_a_partition_that_does_not_compile(monkeypatch):

@@ -54,7 +54,7 @@ def test_it_lowers_products_and_tables_to_a_quarter():
 
 
 def test_it_conflicts_with_hybrid_and_leaves_other_ids_alone():
-    with pytest.raises(ConflictingPrecision, match="reduce_fp32_to_int8 and hybrid_int8"):
+    with pytest.raises(ConflictingPrecision, match="hybrid_int8 and reduce_fp32_to_int8"):
         Options(reduce_fp32_to_int8=True, hybrid_int8=True)
     assert Options(hybrid_int8=True, reduce_fp32_to_int8=False).changed() == {"hybrid_int8": True}
 
@@ -96,7 +96,7 @@ def test_rounding_errors_cancel_where_channels_are_correlated():
     """The depth needs two blocks, the second of them padded."""
     matrix, mixing = weights(1031, 8), normal(4, 1031)
     network = engine.optimize(dense(matrix), literal(**INT8), [normal(2000, 4, seed=1) @ mixing])
-    [layer] = network._placed().layers
+    [layer] = network._parts.placed().layers
     steps, scales, multipliers = layer.encoded
     nearest = np.rint(matrix / multipliers[:, None] / scales)
     rows = normal(100, 4, seed=2) @ mixing

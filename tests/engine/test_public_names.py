@@ -15,7 +15,12 @@ def names_in_table(header):
 
 
 def test_the_page_lists_every_export_and_nothing_else():
-    listed = names_in_table("Function") | names_in_table("Class") | names_in_table("Error")
+    listed = (
+        names_in_table("Function")
+        | names_in_table("Constant")
+        | names_in_table("Class")
+        | names_in_table("Error")
+    )
     assert listed == set(engine.__all__)
     assert [name for name in listed if not hasattr(engine, name)] == []
 

@@ -94,7 +94,9 @@ def test_random_graphs(model, precision, toys, data):
     check_structure(network, "constant")
     error = distance(outputs, onnx_runtime(model, feed))
     assert error <= network.accuracy.max_error + 1e-6
-    assert error == pytest.approx(network.accuracy.relative_error, abs=2e-6)
+    assert error == pytest.approx(
+        max(found.overall_error for found in network.accuracy.outputs.values()), abs=2e-6
+    )
     assert {value.dtype.name for value in outputs.values()} == {"float32"}
     for layer in network.layers:
         if (

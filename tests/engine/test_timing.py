@@ -35,7 +35,7 @@ def test_each_round_gives_every_rival_the_same_sample():
     runs = []
     rivals = [
         SimpleNamespace(
-            text=None, check_inputs=dict, run=lambda feed, name=name: runs.append((name, feed["x"]))
+            encoder=None, check_inputs=dict, run=lambda feed, name=name: runs.append((name, feed["x"]))
         )
         for name in "abc"
     ]
@@ -61,7 +61,7 @@ def test_the_baseline_is_absent_where_onnx_runtime_cannot_load_the_file(tmp_path
 @pytest.mark.skipif(not Path("/proc/self/schedstat").exists(), reason="the kernel does not count waiting")
 def test_rivals_that_wait_for_a_core_say_so():
     cores = os.sched_getaffinity(0)
-    rival = SimpleNamespace(text=None, check_inputs=dict, run=lambda feed: sum(range(10_000)))
+    rival = SimpleNamespace(encoder=None, check_inputs=dict, run=lambda feed: sum(range(10_000)))
     os.sched_setaffinity(0, [min(cores)])
     with subprocess.Popen(["sh", "-c", "echo; while :; do :; done"], stdout=subprocess.PIPE) as hog:
         try:

@@ -89,7 +89,17 @@ class Server:
         return [json.loads(line) for line in self.log_path.read_text().split("\n")[:-1]]
 
     def workers(self):
-        return psutil.Process(self.process.pid).children()
+        return self._children("service.builds.worker")
+
+    def network_workers(self):
+        return [worker for nursery in self._children("engine.workers") for worker in nursery.children()]
+
+    def _children(self, module):
+        found = []
+        for child in psutil.Process(self.process.pid).children():
+            with suppress(psutil.Error):
+                found += [child] * (module in " ".join(child.cmdline()))
+        return found
 
     def builds(self):
         found = []

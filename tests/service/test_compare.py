@@ -177,6 +177,7 @@ def test_cancelling_spares_a_build_that_another_request_waits_for(launch):
     [worker] = server.workers()
     worker.suspend()
     jobs = [start(server, "/optimize", models.dense(71), name=name).json()["job_id"] for name in ("a", "b")]
+    wait_for(lambda: all(server.client.job(job).stage == "start" for job in jobs))
     assert server.client.cancel(jobs[0]).code == "cancelled"
     worker.resume()
     assert wait_for(lambda: server.client.job(jobs[1]).network).refs == ["b:1"]

@@ -77,7 +77,12 @@ def test_when_nothing_fits_the_most_accurate_is_kept_and_that_is_said():
     ],
 )
 def test_what_is_over_the_budget(error, cosine, agreement, budget, excess):
-    accuracy = SimpleNamespace(relative_error=error, cosine=cosine, top1_agreement=agreement, outputs=["y"])
+    accuracy = SimpleNamespace(
+        relative_error=error,
+        cosine=cosine,
+        top1_agreement=agreement,
+        outputs={"y": SimpleNamespace(least_max_error=error)},
+    )
     assert over_budget(accuracy, Budget(**budget)) == excess
 
 

@@ -94,3 +94,20 @@ def test_a_folder_is_read_as_its_maker_reads_it(server, name):
         vectors = np.array([item["embedding"] for item in reply.json()["data"]])
         assert vectors.shape == np.shape(request["expected"])
         assert errors(vectors, np.array(request["expected"]), axis=1).max() <= 0.001
+
+
+@pytest.mark.parametrize("backends", [None, ["CpuOrt"]])
+@pytest.mark.parametrize("name", FATAL)
+def test_a_request_that_crashed_onnx_runtime_is_answered_or_refused_without_a_crash(server, name, backends):
+    options = CASES[name]["options"] | ({"backends": backends} if backends else {})
+    network = server.client.optimize(FOLDER / f"{name}.onnx", options)
+    lost = server.metric("workers_lost_total")
+    reply = server.infer(network.network_id, CASES[name]["requests"][0]["inputs"])
+    assert server.metric("workers_lost_total") == lost
+    if reply.status_code == 422:
+        assert "empty" in reply.json()["error"]
+    elif name == "least-integer-by-minus-one":
+        assert output(reply).tolist() == [-(2**63)]
+    else:
+        shapes = [tensor["shape"] for tensor in reply.json()["outputs"].values()]
+        assert {"scan-no-trips": [2, 0, 4], "lstm-no-batch": [2, 1, 0, 8]}[name] in shapes

@@ -1,11 +1,12 @@
 """What one client sends stays that client's problem. benchmarks/http/isolation.py has the times."""
 
 import json
+import platform
 import re
 import shutil
-import signal
 import sys
-from contextlib import ExitStack
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from tests.service.models import FLOAT, INT64, model_of, node, tensor
 
 BOOL, STRING = models.TensorProto.BOOL, models.TensorProto.STRING
 PROBES = ["/health/live", "/health/ready", "/v2/health/live", "/v2/health/ready"]
+SMALL, VAST = {"size": [1, 1, 512, 512]}, {"size": [1, 1, 1500, 1500]}
 
 
 @pytest.fixture(scope="module")
@@ -99,27 +101,79 @@ def test_a_field_that_resembles_none_gets_no_hint(shared):
     assert (reply.status_code, reply.json()["error"]) == (400, 'unknown field "remarks".')
 
 
-def test_a_run_that_cannot_be_stopped_fails_the_probes_and_does_not_hold_up_the_exit(launch):
-    """No deadline is checked within an operator, and this one takes minutes."""
+def slow_pooling(server, **arguments):
+    """No deadline is checked within an operator, and on a large image this one takes minutes."""
     nodes = [
         node("ConstantOfShape", ["size"], ["image"]),
         node("MaxPool", ["image"], ["y", "where"], kernel_shape=[512, 512]),
     ]
     outputs = [tensor("y", FLOAT, None), tensor("where", INT64, None)]
     model = model_of(nodes, [tensor("size", INT64, [4])], outputs).SerializeToString()
-    server = launch("--stuck-run-seconds=0.1", "--threads=1")
-    small = {"size": [1, 1, 512, 512]}
-    network = server.client.optimize(model, {"backends": ["CpuOrt"]}, samples=[small], name="slow")
-    server.infer("slow", small).raise_for_status()
-    assert_error(server.infer("slow", {"size": [1, 1, 1500, 1500]}, timeout_ms=500), 504, "deadline_exceeded")
-    server.http.post("/v2/repository/models/slow/unload").raise_for_status()
-    wait_for(lambda: server.http.get("/health/live").status_code == 503)
-    assert [server.http.get(path).status_code for path in PROBES] == [503] * 4
-    health = server.client.health()
-    assert health.status == "degraded" and network.network_id in health.problems[0]
-    assert server.infer("dense", {"x": models.ROW}).status_code == 200
-    server.process.send_signal(signal.SIGTERM)
-    assert server.process.wait(20) == 1
+    server.client.optimize(model, {"backends": ["CpuOrt"]}, samples=[SMALL], **arguments)
+    server.infer(arguments["name"], SMALL).raise_for_status()
+
+
+def test_a_run_that_will_not_stop_costs_its_worker_and_nothing_else(shared):
+    slow_pooling(shared, name="slow")
+    assert_error(shared.infer("slow", VAST, timeout_ms=300), 504, "deadline_exceeded")
+    assert shared.infer("slow", SMALL, timeout_ms=20_000).status_code == 200
+    assert [shared.http.get(path).status_code for path in PROBES] == [200] * 4
+
+
+def kill_the_busy_worker(server):
+    def busy():
+        for process in server.network_workers():
+            with suppress(psutil.NoSuchProcess):
+                if process.cpu_percent(0.1) > 20:
+                    return process
+        return None
+
+    wait_for(busy).kill()
+
+
+def test_a_worker_that_is_killed_costs_the_request_that_it_ran(shared):
+    slow_pooling(shared, name="killed")
+    with ThreadPoolExecutor(4) as clients:
+        doomed = clients.submit(shared.infer, "killed", VAST)
+        wait_for(lambda: shared.client.health().requests.in_progress == 1)
+        others = [clients.submit(shared.infer, "killed", SMALL) for _ in range(3)]
+        kill_the_busy_worker(shared)
+        assert_error(doomed.result(), 503, "overloaded", "worker died during the run", "signal 9")
+        assert [other.result().status_code for other in others] == [200] * 3
+    assert [shared.http.get(path).status_code for path in PROBES] == [200] * 4
+
+
+@pytest.fixture(scope="module")
+def dividing(shared):
+    """In so old an opset nothing stands between ONNX Runtime and the least integer over -1."""
+    ports = [tensor(name, INT64, ["rows"]) for name in "aby"]
+    graph = models.helper.make_graph([node("Div", ["a", "b"], ["y"])], "old", ports[:2], ports[2:])
+    model = models.helper.make_model(graph, opset_imports=[models.helper.make_opsetid("", 9)], ir_version=8)
+    shared.client.optimize(
+        model.SerializeToString(), {"backends": ["CpuOrt"]}, samples=[{"a": [4], "b": [2]}], name="div"
+    )
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="other CPUs do not trap")
+def test_a_client_that_keeps_crashing_the_worker_takes_no_answer_from_the_others(shared, dividing):
+    def ask(number):
+        if number % 4:
+            return output(shared.infer("div", {"a": [3 * number], "b": [3]})).tolist() == [number]
+        assert_error(
+            shared.infer("div", {"a": [-(2**63), 1], "b": [-1, 1]}),
+            422,
+            "invalid_input",
+            "crashed",
+            "signal 8",
+        )
+        return True
+
+    with ThreadPoolExecutor(8) as clients:
+        assert all(clients.map(ask, range(80)))
+    trusted = {process.pid for process in shared.network_workers()}
+    assert ask(0) and ask(1)
+    assert trusted <= {process.pid for process in shared.network_workers()}
+    assert shared.client.health().status == "ok"
 
 
 def test_tiling_a_long_string_is_refused_before_it_is_copied(shared):
@@ -129,7 +183,7 @@ def test_tiling_a_long_string_is_refused_before_it_is_copied(shared):
     shared.client.optimize(model.SerializeToString(), samples=[small], name="tile")
     assert shared.client.infer("tile", small).outputs["y"].tolist() == ["a", "a"]
     reply = shared.infer("tile", {"text": ["a" * 100_000], "times": [30_000]})
-    assert_error(reply, 413, "too_large", "text needs more memory")
+    assert_error(reply, 413, "too_large", "needs more memory")
 
 
 @pytest.mark.parametrize("options", [{}, {"backends": ["CpuOrt"]}])

@@ -20,6 +20,7 @@ class CpuOrt(Backend):
     is_reference = True
     is_general = True
     runs_control_flow = True
+    foreign_modules = ("engine.backends.cpu_ort.session",)
 
     def __init__(self) -> None:
         self._probed: dict[Hashable, str | None] = {}

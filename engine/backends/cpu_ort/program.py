@@ -6,8 +6,8 @@ import numpy as np
 import onnx
 
 from engine.backends.base import Partition
+from engine.backends.cpu_ort.crashes import avert_known_crashes
 from engine.backends.cpu_ort.integers import mend_integer_nodes
-from engine.backends.cpu_ort.string_guards import guard_strings
 from engine.ir.dtypes import FLOAT16, STANDARD, dtype_name
 from engine.ir.graph import Graph, TensorType
 from engine.onnx_io.probe import writer_for
@@ -45,16 +45,8 @@ def write_program(partition: Partition, graph: Graph) -> dict[str, Any]:
         is_external=lambda array: dtype_name(array.dtype) in STANDARD,
     )
     _make_loops_stoppable(model.graph)
-    strings = {
-        tensor
-        for layer in layers
-        for tensor in (*layer.inputs, *layer.outputs)
-        if tensor and "string" in graph.dtype(tensor)
-    }
-    tensors_of_strings = {tensor for tensor in strings if graph.dtype(tensor) == "string"}
-    text = guard_strings(model, tensors_of_strings, writer.owners) if strings else None
+    avert_known_crashes(model, graph, writer.owners)
     return {
-        "text": text,
         "model": np.frombuffer(model.SerializeToString(), np.uint8),
         "weights": list(weights.items()),
         "inputs": partition.inputs,

@@ -4,7 +4,6 @@ import json
 import re
 import secrets
 import tempfile
-import threading
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -15,24 +14,18 @@ from typing import Any
 import numpy as np
 import onnxruntime
 
-from engine.backends.cpu_ort import arenas
-from engine.backends.cpu_ort.string_sizes import REFUSAL, checked_feed
-from engine.control import Observer, Run, RunControl, too_much_text
+from engine.control import Observer, Run, RunControl
 from engine.errors import EngineError, InvalidInput, TooLarge
 from engine.ir import dtypes
 from engine.onnx_io.runtime_messages import explain
+from engine.workers import is_worker
 
 _FATAL_ONLY = 4
-_GROW_BY_WHAT_IS_ASKED = 1
+EMPTY_INPUT = ".empty_input"
+"""Ends the name of a node that fails in place of one that would crash."""
 _OUT_OF_MEMORY = re.compile(
     "Available memory of|Failed to allocate|bad_alloc|[Ii]nteger overflow|size overflow"
 )
-
-_arena_lock = threading.Lock()
-
-
-class _ArenaFull(TooLarge):
-    pass
 
 
 def session_options(threads: int, *, optimized: bool = False) -> onnxruntime.SessionOptions:
@@ -42,6 +35,8 @@ def session_options(threads: int, *, optimized: bool = False) -> onnxruntime.Ses
         options.enable_mem_reuse = False  # It goes by inferred sizes, which a run may contradict.
     # By default a product with int8 weights has its float input quantised too.
     options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
+    if is_worker():  # Its heap is the arena, under one limit.
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
     options.intra_op_num_threads = threads
     options.log_severity_level = _FATAL_ONLY
     # Idle threads that spin on after a run would fight the next partition's for the cores.
@@ -89,73 +84,23 @@ class Session:
             name: onnxruntime.OrtValue.ortvalue_from_numpy(np.ascontiguousarray(array))
             for name, array in program["weights"]
         }
-        # A session's memory limit is fixed when it opens, so a run under another limit opens it again.
-        self._open_session: tuple[int | None, onnxruntime.InferenceSession]
-        self._open_session = (None, self._open_own(None))
-        self._reopening = threading.Lock()
+        options = session_options(threads, optimized=program["optimized"])
+        self._session = self._open(program["model"].tobytes(), options)
 
     def __call__(self, inputs: Sequence[Any], run: Run) -> list[Any]:
         values = dict(zip(self._program["inputs"], inputs, strict=True))
         if run.observer:
             values |= self._inspect(values, run, run.observer)
-        elif run.control and run.control.max_bytes:
-            values |= self._run_capped(values, run.control)
         else:
-            values |= self._run(self._session(None), self._program["fetches"], values, run.control)
+            values |= self._run(self._session, self._program["fetches"], values, run.control)
         for layer, wide, narrow in self._program["narrowings"]:
             if dtypes.overflowed(values[wide], values[narrow]):
                 run.overflows.append(layer)
         return [values[name] for name in self._program["outputs"]]
 
-    def _run_capped(self, feed: Mapping[str, Any], control: RunControl) -> dict[str, Any]:
-        session, fetches = self._session(control.max_bytes), self._program["fetches"]
-        results, started = {}, time.monotonic()
-        try:
-            results = self._run(session, fetches, feed, control)
-        except _ArenaFull:
-            # What earlier runs left counts against the cap, even in pieces that are too small for this one.
-            if not arenas.holds_leftovers(session):
-                raise
-            arenas.shrink(session)
-            results = self._run(session, fetches, feed, control)
-        finally:
-            arenas.shrink_soon(session, results.values(), time.monotonic() - started)
-        return results
-
-    def _session(self, max_bytes: int | None) -> onnxruntime.InferenceSession:
-        limit, session = self._open_session
-        if limit == max_bytes:
-            return session
-        with self._reopening:
-            limit, session = self._open_session
-            if limit != max_bytes:
-                session = self._open_own(max_bytes)
-                self._open_session = (max_bytes, session)
-            return session
-
-    def _open_own(self, max_bytes: int | None) -> onnxruntime.InferenceSession:
-        options = session_options(self._threads, optimized=self._program["optimized"])
-        return self._open(self._program["model"].tobytes(), options, max_bytes)
-
-    def _open(
-        self, model: bytes, options: onnxruntime.SessionOptions, max_bytes: int | None
-    ) -> onnxruntime.InferenceSession:
+    def _open(self, model: bytes, options: onnxruntime.SessionOptions) -> onnxruntime.InferenceSession:
         options.add_external_initializers(list(self._weights), list(self._weights.values()))
-        if max_bytes is None:
-            return open_session(model, options, self._program["skipped_rewrites"])
-        # Python can cap only the environment's arena. Each session keeps the one it finds as it opens.
-        weights = sum(array.nbytes for _, array in self._program["weights"]) + len(model)
-        arena = {"max_mem": max_bytes + 2 * weights, "arena_extend_strategy": _GROW_BY_WHAT_IS_ASKED}
-        memory = onnxruntime.OrtMemoryInfo(
-            "Cpu", onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, onnxruntime.OrtMemType.DEFAULT
-        )
-        # It would reserve a large run's memory for every later one whose inputs have the same shapes.
-        options.enable_mem_pattern = False
-        options.add_session_config_entry("session.use_env_allocators", "1")
-        options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
-        with _arena_lock:
-            onnxruntime.create_and_register_allocator(memory, onnxruntime.OrtArenaCfg(arena))
-            return open_session(model, options, self._program["skipped_rewrites"])
+        return open_session(model, options, self._program["skipped_rewrites"])
 
     def _run(
         self,
@@ -164,10 +109,6 @@ class Session:
         feed: Mapping[str, Any],
         control: RunControl | None,
     ) -> dict[str, Any]:
-        if text := self._program["text"]:
-            feed = checked_feed(
-                text, feed, self._program["layers"][0][0], control.max_bytes if control else None
-            )
         options = _run_options() if control else _UNSTOPPED
         try:
             with (
@@ -183,10 +124,10 @@ class Session:
     def _translated(self, error: Exception) -> EngineError:
         node = re.search(r"Name:'(.*?)' Status Message: (.*)", str(error), re.DOTALL)
         layer = self._owners.get(node[1], node[1]) if node else self._program["layers"][0][0]
-        if f"{REFUSAL}' Status Message" in str(error):
-            return too_much_text(str(layer))
+        if f"{EMPTY_INPUT}' Status Message" in str(error):
+            return InvalidInput(f'layer "{layer}": its input is empty, which ONNX Runtime cannot run it on')
         if _OUT_OF_MEMORY.search(str(error)):
-            return _ArenaFull(f'layer "{layer}": the run needs more memory than its limit allows.')
+            return TooLarge(f'layer "{layer}": the run needs more memory than its limit allows.')
         return InvalidInput(f'layer "{layer}": {explain(Exception(node[2]) if node else error)}')
 
     def _inspect(self, feed: Mapping[str, Any], run: Run, observer: Observer) -> dict[str, Any]:
@@ -198,7 +139,7 @@ class Session:
         tensors = [tensor for _, outputs in self._program["layers"] for tensor in outputs]
         if self in run.kept:
             times, session = run.kept[self]
-            session = session or self._open_exposing(tensors, session_options(self._threads), run)
+            session = session or self._open_exposing(tensors, session_options(self._threads))
             run.kept[self], started = (times, session), time.perf_counter()
             values = self._run(session, tensors, feed, run.control)
             scale = (time.perf_counter() - started) * 1e3 / (sum(times.values()) or 1)
@@ -216,7 +157,7 @@ class Session:
         options = session_options(self._threads)
         with tempfile.TemporaryDirectory(prefix="narrowcast-profile-") as folder:
             options.enable_profiling, options.profile_file_prefix = True, str(Path(folder) / "run")
-            session = self._open_exposing(tensors, options, run)
+            session = self._open_exposing(tensors, options)
             try:
                 values = self._run(session, tensors, feed, run.control)
             finally:
@@ -229,11 +170,11 @@ class Session:
         return values, times
 
     def _open_exposing(
-        self, tensors: Sequence[str], options: onnxruntime.SessionOptions, run: Run
+        self, tensors: Sequence[str], options: onnxruntime.SessionOptions
     ) -> onnxruntime.InferenceSession:
         import onnx
 
         model = onnx.ModelProto.FromString(self._program["model"].tobytes())
         del model.graph.output[:]
         model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in tensors)
-        return self._open(model.SerializeToString(), options, run.control.max_bytes if run.control else None)
+        return self._open(model.SerializeToString(), options)

@@ -18,6 +18,7 @@ class CpuRef(Backend):
     # The onnx package's operators, which it borrows, reveal what they lack only when they run.
     is_unproven = True
     weight_formats = QUANTIZED_FORMATS
+    foreign_modules = ("engine.backends.cpu_ref.evaluate",)
 
     def info(self) -> BackendInfo:
         dtypes = ["float32", "float16", "bfloat16", "int8"]

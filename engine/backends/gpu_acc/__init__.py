@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 class GpuAcc(Backend):
     id = "GpuAcc"
     may_wait = True
+    runs_in_workers = False
     rounds_by_batch = True  # cuBLAS and cuDNN choose their kernels by shape.
     _opened: ClassVar["Device | None"] = None
 

@@ -5,13 +5,11 @@ import time
 
 import numpy as np
 import onnx
-import psutil
 import pytest
 from onnx import TensorProto, helper
 
 import engine
 from engine import Options, RunControl, optimize
-from engine.backends.cpu_ort import arenas
 from tests.engine.models import Model, only, onnx_runtime
 
 LIMIT = 32 << 20
@@ -120,7 +118,7 @@ def test_repeated_text_meets_the_memory_limit(name, backend):
     if name in REPEATS:
         assert only(network.execute(small | {"count": [0]}, control=RunControl(LIMIT)).outputs).size == 0
     for profile in (False, True):
-        with pytest.raises(engine.TooLarge, match="text needs more memory"):
+        with pytest.raises(engine.TooLarge, match="needs more memory"):
             network.execute(large, control=RunControl(LIMIT), profile=profile)
         result = network.execute(small, control=RunControl(LIMIT), profile=profile)
         assert only(result.outputs).tolist() == only(onnx_runtime(proto, small)).tolist()
@@ -193,21 +191,11 @@ def filling():
     return optimize(model.build(model.ReduceMax(ones)), Options(backends=["CpuOrt"]), [{"size": [2]}])
 
 
-@pytest.fixture
-def hole_in_the_heap():
-    """Free memory that is not resident, which malloc uses before it maps more, and does not give back by itself."""
-    blocks = [np.empty(100 << 10, np.uint8) for _ in range(3000)]
-    del blocks[:-1]
-    yield
-
-
-@pytest.mark.usefixtures("hole_in_the_heap")
-def test_onnx_runtime_gives_back_the_memory_of_a_large_run(filling, monkeypatch):
-    monkeypatch.setattr(arenas, "_IDLE_SECONDS", 0.2)
+def test_onnx_runtime_gives_back_the_memory_of_a_large_run(filling):
     filling.execute({"size": [1]}, control=RunControl(1 << 30))
-    before, deadline = psutil.Process().memory_info().rss, time.monotonic() + 20
+    before, deadline = engine.worker_bytes(), time.monotonic() + 20
     assert only(filling.execute({"size": [40 << 20]}, control=RunControl(1 << 30)).outputs) == 1
-    while psutil.Process().memory_info().rss > before + (40 << 20):
+    while engine.worker_bytes() > before + (40 << 20):
         assert time.monotonic() < deadline
         time.sleep(0.02)
 

@@ -148,7 +148,7 @@ def test_weights_that_arrive_as_int8_keep_their_scales(transposed):
     proto = model.build(model.Gemm(model.given(whole_steps), matrix, transB=transposed))
     expected = onnx_runtime(proto, model.feed)
     for backend, stored in (("CpuAcc", "int8"), ("CpuRef", "int8"), ("CpuOrt", "float32")):
-        network = optimize(proto, Options(hybrid_int8=True, backends=[backend]))
+        network = optimize(proto, Options(hybrid_int8=True, backends=[backend]), [model.feed])
         assert [layer.weight_dtype for layer in network.layers] == [stored]
         assert distance(network.run(model.feed), expected) < 1e-6
 
