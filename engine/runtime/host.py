@@ -18,8 +18,6 @@ _MEMBERSHIP = Path("/proc/self/cgroup")
 _CPUINFO = Path("/proc/cpuinfo")
 _CPU_CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
 _CPU_MODEL_FIELDS = ("vendor_id", "cpu family", "model", "model name", "CPU implementer", "CPU part")
-# Vector and matrix instructions. The other flags come and go with the kernel and the microcode.
-_CPU_FEATURES = ("sse", "ssse", "avx", "fma", "f16c", "amx", "asimd", "fphp", "bf16", "i8mm", "sve")
 
 
 @cache
@@ -75,14 +73,15 @@ def _read(path: Path) -> str:
 
 @cache
 def describe_cpu() -> tuple[str, ...]:
-    """What placement and packing can depend on: the model, its instruction sets and its caches."""
+    """What placement and packing can depend on: the model and its caches.
+
+    Its instruction sets are in the backends' devices, which say what they found and use.
+    """
     facts = {platform.machine()}
     for line in set(_read(_CPUINFO).splitlines()):
         field, _, value = map(str.strip, line.partition(":"))
         if field in _CPU_MODEL_FIELDS:
             facts.add(f"{field}: {value}")
-        elif field in ("flags", "Features"):
-            facts.update(flag for flag in value.split() if flag.startswith(_CPU_FEATURES))
     for level in _CPU_CACHES.glob("index*"):
         facts.add(" ".join(_read(level / name) for name in ("level", "type", "size")))
     return tuple(sorted(facts))

@@ -68,9 +68,16 @@ def fingerprint_on(tmp_path, monkeypatch):
     host.describe_cpu.cache_clear()
 
 
-def test_the_fingerprint_covers_the_cpus_model_vector_instructions_and_caches(fingerprint_on):
-    others = [{"model": 17}, {"flags": "fpu avx2 fma avx_vnni"}, {"l2": "1024K"}]
-    assert len({fingerprint_on(**changes) for changes in [{}, *others]}) == 4
+def test_the_fingerprint_covers_the_cpus_model_and_caches(fingerprint_on):
+    assert len({fingerprint_on(**changes) for changes in [{}, {"model": 17}, {"l2": "1024K"}]}) == 3
+
+
+def test_the_fingerprint_covers_the_instruction_sets_in_use(fingerprint_on, monkeypatch):
+    prints = set()
+    for sets in (["avx2"], ["avx2", "avxvnni"]):
+        monkeypatch.setattr("engine.backends.cpu_acc.kernels.sets_in_use", lambda sets=sets: sets)
+        prints.add(fingerprint_on())
+    assert len(prints) == 2
 
 
 def test_the_fingerprint_survives_a_new_clock_rate_microcode_or_number_of_cores(fingerprint_on):

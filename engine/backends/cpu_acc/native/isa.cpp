@@ -39,6 +39,22 @@ Built extension(const char* name, const ProductKernels& products, const Built& b
 }
 
 #if defined(NARROWCAST_X86)
+// A bit of CPUID's leaf 7, as Intel's manual names it.
+struct Feature {
+    unsigned subleaf;
+    enum { Eax, Ebx, Ecx, Edx } word;
+    int bit;
+};
+constexpr Feature kAvx512Vnni{0, Feature::Ecx, 11}, kAvxVnni{1, Feature::Eax, 4},
+    kAvx512Bf16{1, Feature::Eax, 5}, kAmxBf16{0, Feature::Edx, 22}, kAmxTile{0, Feature::Edx, 24},
+    kAmxInt8{0, Feature::Edx, 25};
+
+bool has(Feature feature) {
+    unsigned words[4] = {};  // A subleaf that the CPU lacks reads as zeros.
+    __get_cpuid_count(7, feature.subleaf, &words[0], &words[1], &words[2], &words[3]);
+    return words[feature.word] >> feature.bit & 1;
+}
+
 // Linux lends AMX's registers only to a process that asks.
 bool may_use_amx() {
 #if defined(__linux__)
@@ -56,16 +72,12 @@ std::vector<Built> for_this_architecture() {
     const Built avx512 = width("avx512", avx512_kernels,
                                avx2.runs && __builtin_cpu_supports("avx512bw") &&
                                    __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"));
-    unsigned last_subleaf = 0, ecx = 0, edx = 0, newer = 0, unused;
-    __get_cpuid_count(7, 0, &last_subleaf, &unused, &ecx, &edx);
-    if (last_subleaf >= 1) __get_cpuid_count(7, 1, &newer, &unused, &unused, &unused);
-    constexpr unsigned kAmxBf16TileAndInt8 = 1 << 22 | 1 << 24 | 1 << 25;
     return {
         extension("amx", amx_products, avx512,
-                  (edx & kAmxBf16TileAndInt8) == kAmxBf16TileAndInt8 && may_use_amx()),
-        extension("avx512bf16", avx512bf16_products, avx512, newer >> 5 & 1),
-        extension("avx512vnni", avx512vnni_products, avx512, ecx >> 11 & 1),
-        extension("avxvnni", avxvnni_products, avx2, newer >> 4 & 1),
+                  has(kAmxTile) && has(kAmxBf16) && has(kAmxInt8) && may_use_amx()),
+        extension("avx512bf16", avx512bf16_products, avx512, has(kAvx512Bf16)),
+        extension("avx512vnni", avx512vnni_products, avx512, has(kAvx512Vnni)),
+        extension("avxvnni", avxvnni_products, avx2, has(kAvxVnni)),
         avx512,
         avx2,
     };
@@ -74,8 +86,10 @@ std::vector<Built> for_this_architecture() {
 std::vector<Built> for_this_architecture() {
     const Built neon = width("neon", neon_kernels, true);
 #if defined(__linux__)
-    const bool has_dot = getauxval(AT_HWCAP) >> 20 & 1, has_i8mm = getauxval(AT_HWCAP2) >> 13 & 1,
-               has_bf16 = getauxval(AT_HWCAP2) >> 14 & 1;
+    // Linux's HWCAP_ASIMDDP, HWCAP2_I8MM and HWCAP2_BF16, which older headers lack.
+    constexpr unsigned long kDotProduct = 1 << 20, kI8mm = 1 << 13, kBf16 = 1 << 14;
+    const bool has_dot = getauxval(AT_HWCAP) & kDotProduct, has_i8mm = getauxval(AT_HWCAP2) & kI8mm,
+               has_bf16 = getauxval(AT_HWCAP2) & kBf16;
     return {
         extension("bfmmla", bfmmla_products, neon, has_bf16),
         extension("bfdot", bfdot_products, neon, has_bf16),

@@ -72,9 +72,9 @@ struct Product {
     const int64_t* tap_offsets = nullptr;
     int64_t taps = 1;
     int64_t depth = 0;
-    // A byte of row r stands for itself plus row_bases[r], or else plus row_base.
-    const int32_t* row_bases = nullptr;
-    int32_t row_base = 0;
+    // One for each row of bytes, or else `zero_point` for all.
+    const int32_t* zero_points = nullptr;
+    int32_t zero_point = 0;
     const int32_t* block_lengths = nullptr;  // What `measure_blocks` found in `rows`.
 
     const void* panels = nullptr;
@@ -183,8 +183,9 @@ struct Kernels {
     // Transforms a row of patches, each 4x4 pixels of the four lines, into consecutive entries of each plane.
     void (*winograd_input)(const float* const lines[4], int64_t patches, int64_t channels, float* out,
                            int64_t plane);
-    // A row of patches, from one panel's 16 planes of sums to two lines of pixels.
-    void (*winograd_output)(const float* sums, int64_t plane, int64_t patches, float* upper, float* lower);
+    // A row of patches, from a panel's 16 planes of sums to two lines of pixels. False if one may not be
+    // finite.
+    bool (*winograd_output)(const float* sums, int64_t plane, int64_t patches, float* upper, float* lower);
     // For int8 Conv; see byte_coding.h. This one reports whether every value fitted.
     bool (*to_bytes)(const float* in, const ByteCoding& coding, uint8_t* out, int64_t count);
     Extent (*extent)(const float* in, const float* multipliers, int64_t count);

@@ -19,7 +19,7 @@ void prefetch_outputs(const Product& product, const Tile& tile, int64_t first_co
 
 bool suits_multiply_panel(const Product& product) {
     const Activation function = product.activation;
-    return product.row_bases && product.dtype == DType::Float32 && !product.finish && !function.gates &&
+    return product.zero_points && product.dtype == DType::Float32 && !product.finish && !function.gates &&
            (function.kind == Unary::Identity || function.kind == Unary::Gelu);
 }
 
@@ -77,16 +77,17 @@ bool multiply_strip(const Kernels& kernels, const Product& product, int64_t firs
     }
     const TileSet& set = columns <= kPanelWidth / 2 && kernel.half_tiles.tallest ? kernel.half_tiles
                                                                                  : kernel.tiles[panels - 1];
-    const EvenParts tiles = set.row_step == 1 ? EvenParts(end_row - first_row, set.tallest)
-                                              : EvenParts(divide_up(end_row - first_row, set.row_step),
-                                                          set.tallest / set.row_step);
+    const EvenParts tiles =
+        set.row_multiple == 1
+            ? EvenParts(end_row - first_row, set.tallest)
+            : EvenParts(divide_up(end_row - first_row, set.row_multiple), set.tallest / set.row_multiple);
     const auto finish = product.finish ? product.finish : kernels.finish;
 
     alignas(64) float sums[kMostTilePanels * kSumsPerPanel];
     Tile tile;
     tile.first_row = first_row;
     tile.panel = static_cast<const char*>(product.panels) + first_panel * product.panel_bytes;
-    tile.panel_step = product.panel_bytes;
+    tile.panel_stride = product.panel_bytes;
     // While one strip is multiplied, its tiles share the job of fetching the next.
     tile.ahead = reinterpret_cast<uintptr_t>(tile.panel) + panels * product.panel_bytes;
     tile.pace = tiles.count() == 1 ? 256 : divide_up(256, tiles.count());
@@ -100,7 +101,7 @@ bool multiply_strip(const Kernels& kernels, const Product& product, int64_t firs
     for (int64_t index = 0; index < tiles.count();) {
         int64_t summed = 0;
         for (; index < tiles.count() && summed + set.tallest <= finished_rows; ++index) {
-            tile.rows = std::min(tiles.size(index) * set.row_step, end_row - tile.first_row);
+            tile.rows = std::min(tiles.size(index) * set.row_multiple, end_row - tile.first_row);
             tile.sums = sums + summed * kPanelWidth;
             if (product.outgrows_cache) prefetch_outputs(product, tile, first_column, columns);
             set.by_rows[tile.rows](product, tile);

@@ -1,4 +1,11 @@
-// A way to multiply rows by constant weights, as a record. docs/kernels.md has a worked example.
+// A way to multiply rows by constant weights, as a record: sums[M, N] = rows[M, K] x weights[K, N].
+// K is called `depth`. docs/internals/kernels.md has the other words, and a worked example.
+//
+//                          weights  | panel | panel | panel |    A panel is 16 columns over all of K,
+//                                   |<-- strip: NR ->|           packed as one stream.
+//     rows |<----- K ----->|   sums +----------------+------+
+//       MR |===============|        |  tile: MR x NR |           A tile's sums stay in registers
+//          |               |        +----------------+           over all of K.
 //
 // Like kernels.h, this is compiled with each instruction set's flags, and so holds no functions.
 #pragma once
@@ -13,7 +20,7 @@ constexpr int64_t kSumsPerPanel = kMostFinishedRows * kPanelWidth;
 
 constexpr int kConvTileRows = 6, kConvTileColumns = 64;
 
-constexpr int kByteBlock = 32;
+constexpr int kByteBlock = 32;  // The values of K that products/short_sums.h adds in 16 bits.
 
 struct ByteOutput;
 
@@ -23,26 +30,24 @@ struct Weights {
     int64_t depth, columns, depth_stride, column_stride;
 };
 
-// A few rows times a few panels, over the whole depth.
 struct Tile {
     int64_t first_row, rows;
     const char* panel;
-    int64_t panel_step;  // In bytes, between the tile's panels.
-    // Weights that are wanted soon, to be fetched at `pace` 256ths of the rate at which the tile reads its
-    // own.
+    int64_t panel_stride;  // In bytes, between the tile's panels.
+    // Where to prefetch, and at how many 256ths of the rate at which the tile reads its own weights.
     uintptr_t ahead;
     int64_t pace;
     float* sums;
 };
 
-// The tiles of one width. Each may compute and store as many rows as the tallest, and read as many.
+// The tiles of one NR. Each may read, compute and store as many rows as the tallest, the largest MR.
 struct TileSet {
     int tallest = 0;
-    int row_step = 1;  // The instruction multiplies this many rows at once.
+    int row_multiple = 1;  // The instruction multiplies this many rows at once.
     void (*by_rows[kMostTileRows + 1])(const Product& product, const Tile& tile) = {};
 };
 
-// A row on its way to whole steps.
+// A row to be quantized.
 struct FloatRow {
     const float* values;
     int64_t depth;
@@ -51,19 +56,19 @@ struct FloatRow {
     const Grid* grid = nullptr;          // The row is rounded to this, and not to its own range.
 };
 
-// A quantised value is (its byte + base) * scale.
+// A byte stands for (byte - zero_point) * scale.
 struct RowScale {
     float scale;
-    int32_t base;
+    int32_t zero_point;
 };
 
 // A sum must not depend on the tile that holds it, so that a row's answer is the same in any batch.
+// product_trial.cpp checks each function here. CI fails if one can be emptied without that noticing.
 struct ProductKernel {
-    const char* format;  // As `kernel` spells it. Kernels of one format can stand in for each other.
+    const char* format;  // As layer lists show it. Kernels of one format can stand in for each other.
     DType weights;
     int weight_bits = 8;  // Of those in an int8, how many it keeps.
-    // A row is elements of this dtype, then zeros up to `row_bytes`. Int32 means a layout of the kernel's
-    // own.
+    // A row is this dtype, then zeros up to `row_bytes`. Int32 means a layout of the kernel's own.
     DType rows = DType::Float32;
     // Whether it follows a product's row and tap offsets. A tap must then be whole 32-bit words.
     bool reads_windows = false;
@@ -77,7 +82,8 @@ struct ProductKernel {
     // For integer rows only.
     RowScale (*quantize_row)(const FloatRow& in, void* row) = nullptr;
     // A kernel that has this needs a product's `block_lengths` to read windows, and those in whole blocks.
-    void (*measure_blocks)(const uint8_t* bytes, int64_t blocks, int32_t base, int32_t* lengths) = nullptr;
+    void (*measure_blocks)(const uint8_t* bytes, int64_t blocks, int32_t zero_point,
+                           int32_t* lengths) = nullptr;
 
     TileSet tiles[kMostTilePanels] = {};  // For one panel, two and so on, as far as the registers reach.
     TileSet half_tiles = {};              // Optional, for a last panel that is at most half full.
@@ -87,14 +93,13 @@ struct ProductKernel {
     void (*multiply_panel)(const Product& product, int64_t first_row, int64_t end_row,
                            int64_t panel) = nullptr;
 
-    // Optional, where widening costs each tile much. One of the product's panels, as the float32 kernel packs
-    // it.
+    // Optional, where widening costs each tile much. Writes one panel as the float32 kernel packs it.
     void (*widen_panel)(const Product& product, int64_t panel, float* out) = nullptr;
 
     // Optional. One of the four rows of Winograd's transformed 3x3 filters, as four float32 panels.
     void (*winograd_filters)(const char* panel, int64_t channels, int row, float* out) = nullptr;
 
-    // Optional, for int8 Conv: kConvTileColumns of a float32 product with `row_base`, column scales, tap
+    // Optional, for int8 Conv: kConvTileColumns of a float32 product with one zero point, column scales, tap
     // offsets and no function but Relu or Clip. Its `out` may be its residual. Returns whether the bytes, if
     // any, fitted.
     bool (*convolve)(const Product& product, const ByteOutput& output, int64_t first_row, int64_t end_row,

@@ -1,6 +1,8 @@
 // Runs a product kernel on made-up numbers, to check it or to time it.
 #include <chrono>
+#include <cmath>
 
+#include "byte_coding.h"
 #include "multiply.h"
 #include "self_check.h"
 #include "tensor.h"
@@ -12,18 +14,24 @@ struct alignas(64) CacheLine {
     char bytes[64];
 };
 
+enum class Form {
+    Even,     // Values spread evenly over a row's range.
+    Peaked,   // Most of a row is small beside its ends, as in real activations.
+    Windows,  // A convolution's: rows and taps at offsets, with one zero point.
+};
+constexpr int64_t kTaps = 3;
+
 // Whole numbers that every format holds, and whose sums are exact in float32 in any order.
 class Trial {
   public:
-    // With `peaks`, most of a row is small beside its ends, as in real activations.
     Trial(const Kernels& kernels, const ProductKernel& kernel, int64_t rows, int64_t depth, int64_t columns,
-          bool peaks)
+          Form form)
         : kernels_(kernels),
           depth_(depth),
           columns_(columns),
           out_(rows * columns),
           scales_(rows),
-          bases_(rows) {
+          zero_points_(rows) {
         const int choices = 1 << kernel.weight_bits;
         for (int64_t index = 0; index < depth * columns; ++index)
             weights_.push_back(float(draw(choices) - choices / 2));
@@ -38,30 +46,34 @@ class Trial {
         product_.out = out_.data();
         product_.out_stride = columns;
         pack(kernel);
+        if (kernel.widen_panel) scale_blocks();
 
         const int64_t lines = divide_up(kernel.row_bytes(depth), sizeof(CacheLine));
         rows_.resize((rows + kMostTileRows) * lines);
         product_.rows = rows_.data();
         product_.row_stride = lines * sizeof(CacheLine) / 4;
         for (int64_t row = 0; row < rows; ++row) {
-            // Each row reaches both ends of its range, so that a step is exactly 1.
-            const bool asymmetric = row % 2;
+            // Each row reaches both ends of its range, so that its scale is exactly 1.
+            const bool asymmetric = row % 2 && form != Form::Windows;
             const int low = asymmetric ? -30 - int(row % 100) : -127, high = asymmetric ? low + 255 : 127;
             for (int64_t k = 0; k < depth; ++k)
-                values_.push_back(float(peaks ? draw(41) - 20 : low + draw(high - low)));
+                values_.push_back(float(form == Form::Peaked ? draw(41) - 20 : low + draw(high - low)));
             float* values = &values_[row * depth];
             values[row % depth] = float(low);
             values[(row + 5) % depth] = float(high);
-            if (kernel.quantize_row) {
+            if (form == Form::Windows) {
+                write_window(values, row);
+            } else if (kernel.quantize_row) {
                 const RowScale found = kernel.quantize_row({values, depth, asymmetric}, &rows_[row * lines]);
                 scales_[row] = found.scale;
-                bases_[row] = found.base;
+                zero_points_[row] = found.zero_point;
                 product_.row_scales = scales_.data();
-                product_.row_bases = bases_.data();
+                product_.zero_points = zero_points_.data();
             } else {
                 kernels.narrow(kernel.rows, values, &rows_[row * lines], depth);
             }
         }
+        if (form == Form::Windows) point_at_windows();
     }
 
     void multiply(int64_t rows, int64_t columns) {
@@ -87,7 +99,101 @@ class Trial {
         return true;
     }
 
+    // Each output, and its byte: where all bytes fit, where some do not, and where those saturate.
+    bool convolves(const std::vector<float>& sums, int64_t rows) {
+        std::vector<float> scales, factors;
+        for (int64_t column = 0; column < columns_; ++column) {
+            scales.push_back(column % 3 ? 0x1p-10f : 0x1p-9f);
+            factors.push_back(column % 5 ? 1 : 0.5f);
+        }
+        Product product = product_;
+        product.column_scales = scales.data();
+        product.bias = values_.data();
+        product.residual = weights_.data();
+        product.activation = {Unary::Clip, -90, 110};
+        for (const auto& [lowest, saturates] : {std::pair(-100.0f, false), {0, false}, {0, true}}) {
+            std::vector<uint8_t> bytes(out_.size());
+            const ByteOutput output{
+                {factors.data(), lowest, false, saturates}, bytes.data(), true, rows, nullptr};
+            std::ranges::fill(out_, NAN);
+            const bool fitted = product.kernel->convolve(product, output, 0, rows, 0);
+            if (fitted != (lowest < 0 || saturates)) return false;
+            for (int64_t index = 0; index < rows * columns_; ++index) {
+                const int64_t column = index % kConvTileColumns;
+                const float x = std::clamp(sums[index] * scales[column] + values_[column] + weights_[index],
+                                           -90.0f, 110.0f);
+                const float byte = std::max(std::nearbyint(x * factors[column]) - lowest, 0.0f);
+                if (out_[index] != x || (fitted && bytes[index] != byte)) return false;
+            }
+        }
+        return true;
+    }
+
+    // The first panel, taken as 3x3 filters.
+    bool transforms_filters() const {
+        constexpr int kChannels = 2, kLines = 4 * kChannels;
+        constexpr float kG[4][3] = {{1, 0, 0}, {1, 1, 1}, {1, -1, 1}, {0, 0, 1}};
+        for (int row = 0; row < 4; ++row) {
+            float out[kLines][kPanelWidth] = {};
+            product_.kernel->winograd_filters(panels_[0].bytes, kChannels, row, out[0]);
+            for (int line = 0; line < kLines; ++line)
+                for (int column = 0; column < kPanelWidth; ++column) {
+                    for (int tap = 0; tap < 9; ++tap)
+                        out[line][column] -=
+                            kG[row][tap / 3] * kG[line / kChannels][tap % 3] *
+                            weights_[(tap * kChannels + line % kChannels) * columns_ + column];
+                    if (out[line][column] != 0) return false;
+                }
+        }
+        return true;
+    }
+
   private:
+    // The panels keep the integers, and `weights_` become what those stand for.
+    void scale_blocks() {
+        constexpr int64_t kBlock = 32, kEntry = 2 * kPanelWidth;
+        const int64_t blocks = divide_up(depth_, kBlock);
+        for (int64_t index = 0; index < columns_ / kPanelWidth * blocks * kEntry; ++index)
+            table_.push_back(float(1 + draw(2)));
+        product_.blocks = {table_.data(), kBlock, true};
+        for (int64_t k = 0; k < depth_; ++k)
+            for (int64_t column = 0; column < columns_; ++column) {
+                const float* scale =
+                    &table_[(column / kPanelWidth * blocks + k / kBlock) * kEntry + column % kPanelWidth];
+                weights_[k * columns_ + column] =
+                    weights_[k * columns_ + column] * *scale + scale[kPanelWidth];
+            }
+    }
+
+    // Rows lie in reverse order, and so do the taps of each.
+    void write_window(const float* values, int64_t row) {
+        const DType dtype = product_.kernel->rows;
+        const int64_t run = depth_ / kTaps, words = run * size_of(dtype) / 4;
+        row_offsets_.push_back((std::ssize(scales_) - 1 - row) * product_.row_stride);
+        product_.zero_point = is_float(dtype) ? 0 : dtype == DType::Int8 ? -1 : 127;
+        for (int64_t tap = 0; tap < kTaps; ++tap, values += run) {
+            tap_offsets_[tap] = (kTaps - 1 - tap) * words;
+            char* out = reinterpret_cast<char*>(rows_.data()) + 4 * (row_offsets_[row] + tap_offsets_[tap]);
+            if (is_float(dtype))
+                kernels_.narrow(dtype, values, out, run);
+            else
+                std::transform(values, values + run, out,
+                               [&](float x) { return int(x) + product_.zero_point; });
+        }
+    }
+
+    void point_at_windows() {
+        product_.row_offsets = row_offsets_.data();
+        product_.tap_offsets = tap_offsets_;
+        product_.taps = kTaps;
+        product_.depth = depth_ / kTaps;
+        if (!product_.kernel->measure_blocks) return;
+        lengths_.resize(rows_.size() * sizeof(CacheLine) / kByteBlock);
+        product_.kernel->measure_blocks(static_cast<const uint8_t*>(product_.rows), std::ssize(lengths_),
+                                        product_.zero_point, lengths_.data());
+        product_.block_lengths = lengths_.data();
+    }
+
     int draw(int choices) {
         seed_ = seed_ * 1664525 + 1013904223;
         return int((seed_ >> 16) * choices >> 16);
@@ -107,36 +213,52 @@ class Trial {
     const Kernels& kernels_;
     int64_t depth_, columns_;
     uint32_t seed_ = 1;
-    std::vector<float> weights_, values_, out_, scales_;
-    std::vector<int32_t> bases_;
+    std::vector<float> weights_, values_, out_, scales_, table_;
+    std::vector<int32_t> zero_points_, lengths_;
+    std::vector<int64_t> row_offsets_;
+    int64_t tap_offsets_[kTaps];
     std::vector<CacheLine> panels_, rows_;
     Product product_;
 };
 
+bool multiplies_windows(const Kernels& kernels, const ProductKernel& kernel) {
+    // Each tap is an odd number of words, unless it must be whole blocks.
+    constexpr int64_t kRows = 2 * kConvTileRows - 1;
+    Trial trial(kernels, kernel, kRows, kTaps * (kernel.measure_blocks ? kByteBlock : 28),
+                kernel.convolve ? kConvTileColumns : kPanelWidth, Form::Windows);
+    const std::vector<float> sums = trial.plain_sums();
+    return trial.gives(sums, kRows, kPanelWidth) &&
+           (!kernel.convolve || (trial.convolves(sums, kRows) && trial.convolves(sums, 3))) &&
+           (!kernel.winograd_filters || trial.transforms_filters());
+}
+
 }  // namespace
 
 bool multiplies_exactly(const Kernels& kernels, const ProductKernel& kernel) {
-    // An odd depth, which is more than one step of any kernel.
+    // Odd, and more than any kernel multiplies at once.
     constexpr int64_t kDepth = 83;
     const int64_t tallest = std::max(kernel.tiles[0].tallest, kernel.tiles[1].tallest);
     const int64_t panels = strips_of(kernel, kMostTilePanels * kPanelWidth).size(0);
-    for (const bool peaks : {false, true}) {
-        Trial trial(kernels, kernel, tallest, kDepth, panels * kPanelWidth, peaks);
+    // Only for so many rows is a panel widened first.
+    const int64_t most_rows = kernel.widen_panel ? 2 * tallest + 1 : tallest;
+    for (const Form form : {Form::Even, Form::Peaked}) {
+        Trial trial(kernels, kernel, most_rows, kDepth, panels * kPanelWidth, form);
         const std::vector<float> sums = trial.plain_sums();
         for (int64_t columns = kPanelWidth / 2; columns <= panels * kPanelWidth; columns += kPanelWidth / 2)
             for (int64_t rows = 1; rows <= tallest; ++rows)
                 if (!trial.gives(sums, rows, columns - 1) ||
                     (kernel.multiply_panel && !trial.gives(sums, rows, columns)))
                     return false;
+        if (!trial.gives(sums, most_rows, panels * kPanelWidth)) return false;
         if (!kernel.quantize_row) break;
     }
-    return true;
+    return !kernel.reads_windows || multiplies_windows(kernels, kernel);
 }
 
 double time_product(const Kernels& kernels, const ProductKernel& kernel) {
     using Clock = std::chrono::steady_clock;
     constexpr int64_t kRows = 32, kDepth = 512, kColumns = 96;
-    Trial trial(kernels, kernel, kRows, kDepth, kColumns, true);
+    Trial trial(kernels, kernel, kRows, kDepth, kColumns, Form::Peaked);
     // Other work can only lengthen a run, and wide units take some runs to wake.
     auto best = Clock::duration::max();
     for (int run = 0; run < 12; ++run) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "byte_coding.h"
 #include "ops/attention.h"
 
 namespace narrowcast {
@@ -43,6 +44,16 @@ void exercise_rows(const Kernels& kernels, Floats& results) {
         kernels.pool({largest, 2, DType::Float32, in.data(), offsets, 2, kCount, 1, 0, out.data()}), keep();
     kernels.layer_norm(in.data(), &in[1], &in[2], 1e-5f, out.data(), kCount), keep();
     kernels.softmax(in.data(), out.data(), kCount), keep();
+    results.push_back(kernels.sum(in.data(), kCount));
+    kernels.to_grid(in.data(), {0.125f, -9}, 3, out.data(), kCount), keep();
+    kernels.add_on_grids(in.data(), &in[1], {{0.25f, -3}, {0, 0}, {0.5f, -99}}, -1, out.data(), kCount),
+        keep();
+    const Extent range = kernels.extent(in.data(), &in[2], kCount);
+    append(results, {range.low, range.high});
+    std::vector<uint8_t> bytes(kCount);
+    for (const bool saturates : {false, true})
+        results.push_back(kernels.to_bytes(in.data(), {&in[1], -1, true, saturates}, bytes.data(), kCount));
+    results.insert(results.end(), bytes.begin(), bytes.end());
     Floats panel(19 * kPanelWidth);
     kernels.transpose_to_panel(pattern(13 * 19).data(), 19, 13, 19, panel.data());
     append(results, panel);
@@ -60,7 +71,8 @@ void exercise_windows(const Kernels& kernels, Floats& results) {
     Floats planes(16 * kChannels), pixels(4 * kPanelWidth);
     const float* lines[] = {&values[0], &values[90], &values[180], &values[270]};
     kernels.winograd_input(lines, 1, kChannels, planes.data(), kChannels);
-    kernels.winograd_output(values.data(), kPanelWidth, 1, pixels.data(), &pixels[2 * kPanelWidth]);
+    results.push_back(
+        kernels.winograd_output(values.data(), kPanelWidth, 1, pixels.data(), &pixels[2 * kPanelWidth]));
     append(results, planes);
     append(results, pixels);
 
@@ -78,12 +90,40 @@ void exercise_windows(const Kernels& kernels, Floats& results) {
                 }
 }
 
+void exercise_epilogues(const Kernels& kernels, Floats& results) {
+    constexpr int64_t kRows = 3, kCount = kRows * kPanelWidth;
+    const Floats in = pattern(kCount + 3);
+    for (const DType dtype : kFloatTypes)
+        for (const auto finish : {kernels.finish, kernels.finish_as_bytes}) {
+            Floats sums = in, residual(kCount), out(kCount);
+            std::vector<uint8_t> bytes(kCount + 1);  // The last tells whether one did not fit.
+            const ByteOutput output{{&in[3], -100}, bytes.data(), true, kRows, &bytes.back()};
+            kernels.narrow(dtype, &in[3], residual.data(), kCount);
+            finish({.columns = kPanelWidth,
+                    .blocks = {},
+                    .row_scales = in.data(),
+                    .column_scales = &in[1],
+                    .bias = &in[2],
+                    .residual = residual.data(),
+                    .activation = {Unary::Clip, -2, 3},
+                    .out = out.data(),
+                    .dtype = dtype,
+                    .out_stride = kPanelWidth,
+                    .context = &output},
+                   0, kRows, 0, sums.data());
+            kernels.widen(dtype, out.data(), sums.data(), kCount);
+            append(results, sums);
+            results.insert(results.end(), bytes.begin(), bytes.end());
+        }
+}
+
 void exercise_attention(const Kernels& kernels, Floats& results) {
     constexpr int64_t kKeys = 19, kDepth = 5, kWidth = 35, kMostQueries = 41;
     const Floats values = pattern(kKeys * kWidth);
     Floats mask(kKeys), out(kMostQueries * kWidth);
     std::ranges::copy(Floats{-1, -INFINITY}, mask.end() - 2);
     const KeySpan span = kernels.key_span(mask.data(), kKeys);
+    append(results, {float(span.clear), float(span.end)});
     const Rows rows{values.data(), DType::Float32, 7};
     Head head{rows,   rows,   rows,  {mask.data()}, &span,          0,     0, kKeys, kDepth,
               kWidth, 0.125f, false, out.data(),    DType::Float32, kWidth};
@@ -101,6 +141,7 @@ std::vector<float> exercise(const Kernels& kernels) {
     Floats results;
     exercise_rows(kernels, results);
     exercise_windows(kernels, results);
+    exercise_epilogues(kernels, results);
     exercise_attention(kernels, results);
     return results;
 }

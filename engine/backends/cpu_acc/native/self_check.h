@@ -6,13 +6,13 @@
 
 namespace narrowcast {
 
-// What every kernel of a table gives for fixed inputs of awkward sizes.
+// What every function of a table gives for fixed inputs of awkward sizes.
 std::vector<float> exercise(const Kernels& kernels);
 
 // Whether two such results are the same, but for the order of sums and for fused multiply-adds.
 bool agree(const std::vector<float>& left, const std::vector<float>& right);
 
-// Whether each of a kernel's tiles gives the sums that plain loops do, on inputs whose sums are exact.
+// Whether each of a kernel's functions gives what plain loops do, on inputs whose sums are exact.
 bool multiplies_exactly(const Kernels& kernels, const ProductKernel& kernel);
 
 // The seconds that a kernel takes over a fixed product, which is small enough to stay in the caches.

@@ -5,9 +5,9 @@
 #include <atomic>
 #include <map>
 #include <span>
-#include <string_view>
 
 #include "arena.h"
+#include "parameters.h"
 #include "tensor.h"
 #include "thread_pool.h"
 
@@ -26,9 +26,9 @@ struct Operator {
 
 using OperatorTable = std::map<std::string, Operator, std::less<>>;
 
-// A step has few, and most names differ in length, so a list is searched faster than a tree.
+// A step has few, so a list is searched faster than a tree.
 template <class T>
-using Parameters = std::vector<std::pair<std::string, T>>;
+using Parameters = std::vector<std::pair<Key, T>>;
 
 constexpr int kAbsent = -1;
 
@@ -66,12 +66,12 @@ class Call {
     DType dtype() const { return step_.dtype; }
     void set_output(Tensor tensor, size_t index = 0) { slots_[step_.outputs.at(index)] = std::move(tensor); }
 
-    bool has(std::string_view name) const { return find(step_.integers, name) || find(step_.numbers, name); }
-    const Shape& integers(std::string_view name) const { return parameter(step_.integers, name); }
-    int64_t integer(std::string_view name) const { return integers(name).at(0); }
-    float number(std::string_view name) const { return parameter(step_.numbers, name); }
+    bool has(Key name) const { return find(step_.integers, name) || find(step_.numbers, name); }
+    const Shape& integers(Key name) const { return parameter(step_.integers, name); }
+    int64_t integer(Key name) const { return integers(name).at(0); }
+    float number(Key name) const { return parameter(step_.numbers, name); }
     // What older opsets give as an attribute and newer ones as an input. Empty when there is neither.
-    Shape integers_or_input(std::string_view name, size_t index) const {
+    Shape integers_or_input(Key name, size_t index) const {
         return has(name) ? integers(name) : has_input(index) ? input(index).integers() : Shape{};
     }
 
@@ -111,16 +111,16 @@ class Call {
     static constexpr int64_t kWorthSharing = 16384;
 
     template <class T>
-    static const T* find(const Parameters<T>& parameters, std::string_view name) {
+    static const T* find(const Parameters<T>& parameters, Key name) {
         for (const auto& [own, value] : parameters)
             if (own == name) return &value;
         return nullptr;
     }
 
     template <class T>
-    static const T& parameter(const Parameters<T>& parameters, std::string_view name) {
+    static const T& parameter(const Parameters<T>& parameters, Key name) {
         const T* found = find(parameters, name);
-        if (!found) throw std::logic_error("the step has no parameter " + std::string(name));
+        if (!found) throw std::logic_error("the step has no parameter " + name.name());
         return *found;
     }
 

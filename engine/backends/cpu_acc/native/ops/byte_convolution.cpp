@@ -78,7 +78,7 @@ class ByteWindows {
     int64_t end_of_run(int64_t first) const {
         int64_t end = first + 1;
         while (end < window_.batch && scales_[end].scale == scales_[first].scale &&
-               scales_[end].base == scales_[first].base)
+               scales_[end].zero_point == scales_[first].zero_point)
             ++end;
         return end;
     }
@@ -104,7 +104,7 @@ class ByteWindows {
             product.row_offsets = offsets_.data ? offsets_.as<int64_t>() + first_row : nullptr;
             product.rows =
                 pixels_.as<uint32_t>() + group * words_ + (offsets_.data ? 0 : first_row * window_.channels);
-            product.row_base = scales_[first].base + (kernel_.rows == DType::Int8 ? 128 : 0);
+            product.zero_point = scales_[first].zero_point - (kernel_.rows == DType::Int8 ? 128 : 0);
             product.tap_offsets = taps_.data();
             product.taps = std::ssize(taps_);
             product.depth = 4 * words_ * (whole_rows_ ? window_.x.kernel : 1);
@@ -135,8 +135,8 @@ class ByteWindows {
         const Tensor lengths = call_.allocate(DType::Int32, {window_.batch * blocks + kPanelWidth});
         call_.parallel_ranges((end - first) * blocks, kByteBlock / 8, [&](int64_t from, int64_t to, int) {
             const int64_t start = first * blocks + from;
-            kernel_.measure_blocks(pixels_.as<uint8_t>() + start * kByteBlock, to - from, scales_[first].base,
-                                   lengths.as<int32_t>() + start);
+            kernel_.measure_blocks(pixels_.as<uint8_t>() + start * kByteBlock, to - from,
+                                   scales_[first].zero_point, lengths.as<int32_t>() + start);
         });
         return lengths;
     }
@@ -157,7 +157,7 @@ class ByteWindows {
         call_.parallel_ranges(window.batch * y.padded(), line / 4, [&](int64_t first, int64_t end, int) {
             for (int64_t row = first; row < end; ++row) {
                 const int64_t image = row / y.padded(), source = row % y.padded() - y.before;
-                const int zero = -scales_[image].base ^ flip;
+                const int zero = scales_[image].zero_point ^ flip;
                 char* out = result.at(row * line);
                 if (!y.inside(source)) {
                     std::memset(out, zero, line);

@@ -14,7 +14,7 @@ RowScale scale_for(Extent range) {
     const float step = (range.high - range.low) / 255.0f;
     if (!std::isfinite(step)) return {std::numeric_limits<float>::quiet_NaN(), 0};
     if (step < std::numeric_limits<float>::min()) return {0, 0};  // It would have no inverse.
-    return {step, int32_t(std::nearbyint(range.low / step))};
+    return {step, -int32_t(std::nearbyint(range.low / step))};
 }
 
 }  // namespace
@@ -57,7 +57,7 @@ ByteCoding ImageQuantizer::coding_for(RowScale scale, const Tensor& factors) con
     const float inverse = scale.scale > 0 ? 1 / scale.scale : 0;
     std::transform(multipliers_.as<float>(), multipliers_.as<float>() + run_, factors.as<float>(),
                    [=](float multiplier) { return multiplier * inverse; });
-    return {factors.as<float>(), float(scale.base), weights_kernel(call_).rows == DType::Int8, clips_};
+    return {factors.as<float>(), float(-scale.zero_point), weights_kernel(call_).rows == DType::Int8, clips_};
 }
 
 template <class Body>
@@ -79,7 +79,7 @@ bool ImageQuantizer::may_be_weak(const Tensor& images, int64_t image) const {
     const uint8_t flip = coding_.is_signed ? 0x80 : 0;
     // Rounding may have added half a step at each end.
     const float most_steps = least_span_ / expected_.scale + 1;
-    uint8_t low = uint8_t(-expected_.base), high = low;
+    uint8_t low = uint8_t(expected_.zero_point), high = low;
     // Most images show their strength within the first few blocks.
     for (int64_t first = 0; first < size; first += kBlock) {
         for (int64_t index = first, end = std::min(first + kBlock, size); index < end; ++index) {

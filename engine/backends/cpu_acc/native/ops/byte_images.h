@@ -11,7 +11,7 @@ void widen(Extent& range, Extent by);
 
 // The bytes, then room for a kernel to read past them, then the scales: one block, and so one tensor.
 Tensor allocate_byte_images(const Call& call, const Shape& shape);
-// A value is (its unsigned byte + base) * scale.
+// A value is (its unsigned byte - zero_point) * scale.
 RowScale* scales_of(const Tensor& images);
 
 // Quantises as engine/ir/formats/int8_filters.py defines it, but for one liberty: the bounds' own step is

@@ -1,6 +1,8 @@
 // Convolution as a product whose rows are windows of a channels-last image.
 #include "ops/convolution.h"
 
+#include <optional>
+
 #include "isa.h"
 #include "ops/operators.h"
 #include "ops/strided.h"
@@ -110,6 +112,11 @@ void convolve_directly(Call& call, Window window, const Epilogue& epilogue) {
         product.taps = std::ssize(taps);
         product.depth = depth;
         use_panels(product, kernel, weights.at(group * weights.size() / groups), product.taps * depth);
+    }
+    std::optional<WindowRepair> repair;
+    if (even_rows || call.has("spread")) {
+        products[0].context = &repair.emplace(call, data, products[0], depth);
+        products[0].finish = WindowRepair::finish;
     }
     if (height) return multiply_bands(call, window, products[0], data, height);
     if (in_place) return multiply_in_parallel(call, products, window.pixels());

@@ -57,7 +57,7 @@ class Blocking {
         // With enough rows, each thread takes its own: it then reads what it wrote, not another's cache.
         if (rows >= std::max(16, 2 * tiles.tallest) * call.threads())
             blocks = round_up(blocks, call.threads());
-        block_ = round_up(divide_up(rows, blocks), tiles.row_step);
+        block_ = round_up(divide_up(rows, blocks), tiles.row_multiple);
     }
 
     int64_t rows_per_block() const { return block_; }
@@ -99,10 +99,10 @@ class RowBlocks {
           row_bytes_(kernel_.row_bytes(depth_)),
           stride_(padded_stride(row_bytes_ / 4)),
           rows_(round_up(rows, 16)),
-          // The scales, the bases, and the rows, which a tile may read a step past.
+          // The scales, the zero points, and the rows, which a tile may read a step past.
           memory_(call.allocate(
               DType::Float32,
-              {blocks, 2 * rows_ + round_up((rows + kernel_.tiles[0].row_step - 1) * stride_, 16)})),
+              {blocks, 2 * rows_ + round_up((rows + kernel_.tiles[0].row_multiple - 1) * stride_, 16)})),
           floats_(kernel_.quantize_row && !in_place_ ? call.scratch_per_thread(depth_) : Tensor()) {}
 
     // Writes the product's rows [first, end) to a block, from its row `place` on.
@@ -119,7 +119,7 @@ class RowBlocks {
                 const RowScale found = kernel_.quantize_row(
                     {values, depth_, asymmetric_, multipliers_, grid_ ? &*grid_ : nullptr}, out);
                 row_of(memory_, block)[place] = found.scale;
-                bases(block)[place] = found.base;
+                zero_points(block)[place] = found.zero_point;
             } else {
                 const int64_t filled = gather(kernel_.rows, start, out);
                 if (filled < row_bytes_)
@@ -138,13 +138,15 @@ class RowBlocks {
         part.depth = depth_;
         if (kernel_.quantize_row) {
             part.row_scales = row_of(memory_, block);
-            part.row_bases = bases(block);
+            part.zero_points = zero_points(block);
         }
         return part;
     }
 
   private:
-    int32_t* bases(int64_t block) const { return reinterpret_cast<int32_t*>(row_of(memory_, block) + rows_); }
+    int32_t* zero_points(int64_t block) const {
+        return reinterpret_cast<int32_t*>(row_of(memory_, block) + rows_);
+    }
 
     // Returns the bytes written.
     int64_t gather(DType dtype, int64_t start, void* out) const {

@@ -41,8 +41,8 @@ int64_t scratch_size(const Call& call, const Patches& block, int64_t channels, i
     return (most_panels * 4 * channels + 4 * block.across()) * kPanelWidth + 16 * plane;
 }
 
-void multiply_patches(Call& call, const Product& product, const Patches& block, int64_t first_panel,
-                      int64_t panels, float* scratch) {
+void multiply_patches(Call& call, const Product& product, const WindowRepair& repair, const Patches& block,
+                      int64_t first_panel, int64_t panels, float* scratch) {
     const int64_t channels = product.depth, across = block.across(), down = divide_up(block.height, 2);
     const int64_t filter = channels * kPanelWidth, patches = block.rows * across;
     const TileSet& set = float_kernel(call).tiles[panels - 1];
@@ -54,7 +54,7 @@ void multiply_patches(Call& call, const Product& product, const Patches& block, 
     Product part;
     part.row_stride = part.depth = channels;
     Tile tile;
-    tile.panel_step = 4 * filter * sizeof(float);
+    tile.panel_stride = 4 * filter * sizeof(float);
     // Meanwhile, the tiles share the job of fetching the next strip's filters.
     const int64_t tile_count = 16 * divide_up(patches, set.tallest),
                   strip_bytes = panels * product.panel_bytes;
@@ -85,13 +85,16 @@ void multiply_patches(Call& call, const Product& product, const Patches& block, 
         count = std::min({across - left / 2, layout.chunks.start(chunk + 1) - patch, kMostFinishedRows / 2});
         const int64_t pixel = (row / down * block.height + y) * block.width + left;
         for (int64_t panel = 0; panel < panels; ++panel) {
-            call.kernels.winograd_output(
+            const bool is_finite = call.kernels.winograd_output(
                 sums + layout.offset(chunk, panel, patch - layout.chunks.start(chunk)), layout.plane, count,
                 upper, lower);
-            for (int64_t line = 0; line < 2 && y + line < block.height; ++line)
-                call.note_overflow(call.kernels.finish(
-                    product, pixel + line * block.width, std::min(2 * count, block.width - left),
-                    (first_panel + panel) * kPanelWidth, line ? lower : upper));
+            const int64_t pixels = std::min(2 * count, block.width - left),
+                          column = (first_panel + panel) * kPanelWidth;
+            for (int64_t line = 0; line < 2 && y + line < block.height; ++line) {
+                const int64_t first = pixel + line * block.width;
+                if (!is_finite) repair.repair(first, pixels, column, line ? lower : upper);
+                call.note_overflow(call.kernels.finish(product, first, pixels, column, line ? lower : upper));
+            }
         }
     }
 }
@@ -153,6 +156,7 @@ void convolve_by_winograd(Call& call, Window window, const Epilogue& epilogue) {
     Product product = epilogue.product();
     use_panels(product, weights_kernel(call), call.input(kWeights).data, 9 * channels);
     product.depth = channels;
+    const WindowRepair repair(call, data, product, 3 * channels);
     // Strips are few and long, so where threads share them, each must get as many panels as the next.
     const int64_t widest = strips_of(float_kernel(call), product.columns).size(0);
     const int64_t sharers = shares_rows ? 1 : divide_up(call.threads(), blocks);
@@ -168,7 +172,7 @@ void convolve_by_winograd(Call& call, Window window, const Epilogue& epilogue) {
         if (is_private && prepared.moves_to(first, thread)) transform(first, end, transformed, thread);
         const Patches patches{transformed, plane, window.y.out, window.x.out, first, end - first};
         const int64_t panel = task % strips * panels / strips, next = (task % strips + 1) * panels / strips;
-        multiply_patches(call, product, patches, panel, next - panel, row_of(scratch, thread));
+        multiply_patches(call, product, repair, patches, panel, next - panel, row_of(scratch, thread));
     });
 }
 

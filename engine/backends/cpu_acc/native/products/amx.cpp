@@ -1,5 +1,7 @@
-// bf16 and hybrid_int8 on Intel's AMX. Each of its eight registers is 16 rows of 64 bytes: registers 0 to 3
-// hold the sums of up to 32 rows and two panels, 4 and 5 the rows, and 6 and 7 the weights.
+// "bf16" and "hybrid" on Intel's AMX. A register is 16 rows of 64 bytes, and a tile uses all eight:
+//                          panel 0: tmm6   panel 1: tmm7
+//     rows  0-15: tmm4     sums: tmm0      sums: tmm1
+//     rows 16-31: tmm5     sums: tmm2      sums: tmm3
 #include "products/narrow_rows.h"
 
 namespace narrowcast {
@@ -36,12 +38,12 @@ ALWAYS_INLINE void store_register(void* to, int64_t stride) {
     asm volatile("tilestored %%tmm%c0, (%1,%2,1)" ::"i"(kFrom), "r"(to), "r"(stride) : "memory");
 }
 
-template <bool kOfBytes, int kSums, int kRows, int kWeights>
+template <bool kOfBytes, int kSums, int kLeft, int kWeights>
 ALWAYS_INLINE void multiply_registers() {
     if constexpr (kOfBytes)
-        asm volatile("tdpbusd %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(kSums), "i"(kRows), "i"(kWeights));
+        asm volatile("tdpbusd %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(kSums), "i"(kLeft), "i"(kWeights));
     else
-        asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(kSums), "i"(kRows), "i"(kWeights));
+        asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(kSums), "i"(kLeft), "i"(kWeights));
 }
 #endif
 
@@ -68,12 +70,12 @@ template <class Layout>
 struct RegisterTiles {
     static constexpr bool kOfBytes = Layout::record().weights == DType::Int8;
 
-    template <int kRows, int kWidth>
+    template <int kMR, int kNV>
     static void sum(const Product& product, const Tile& tile) {
-        constexpr int kHalves = kRows / kRegisterRows, kPanels = kWidth / kVectors;
+        constexpr int kHalves = kMR / kRegisterRows, kPanels = kNV / kVectors;
         const int64_t stride = 4 * product.row_stride, end = Layout::row_bytes(product.depth);
         const char* rows = static_cast<const char*>(product.rows) + tile.first_row * stride;
-        Streams<kWidth, kRegisterBytes / 2> streams(tile);
+        Streams<kNV, kRegisterBytes / 2> streams(tile);
         streams.advance(Layout::kHeaderBytes);
 
         configure();
@@ -96,8 +98,9 @@ struct RegisterTiles {
             for (int64_t r = 0; r < tile.rows; ++r)
                 for_tile<kPanels>(TILE_BODY(p, v) {
                     float* place = tile.sums + p * kSumsPerPanel + r * kPanelWidth + v * kLanes;
-                    const Bits total = load<Bits>(place) + Layout::start(base_of(product, tile, r),
-                                                                         tile.panel + p * tile.panel_step, v);
+                    const Bits total =
+                        load<Bits>(place) +
+                        Layout::start(zero_point_of(product, tile, r), tile.panel + p * tile.panel_stride, v);
                     store(__builtin_convertvector(Ints(total), Vec), place);
                 });
     }
@@ -106,7 +109,7 @@ struct RegisterTiles {
         ProductKernel kernel = Layout::record();
         kernel.tiles[0] = tiles<RegisterTiles, 1, 16, 32>();
         kernel.tiles[1] = tiles<RegisterTiles, 2, 16, 32>();
-        kernel.tiles[0].row_step = kernel.tiles[1].row_step = kRegisterRows;
+        kernel.tiles[0].row_multiple = kernel.tiles[1].row_multiple = kRegisterRows;
         return kernel;
     }
 };

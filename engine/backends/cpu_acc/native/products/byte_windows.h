@@ -1,5 +1,5 @@
-// The int8 Conv's products for CPUs without a dot product of bytes. They read an image's bytes where they
-// lie.
+// "windows" and "paired_windows": the int8 Conv's products for CPUs without a dot product of bytes.
+// They have ByteLayout's rows and panels, so they read an image's bytes where they lie.
 #pragma once
 
 #include "products/conv_tiles.h"
@@ -32,13 +32,11 @@ constexpr ProductKernel window_kernel(const char* format, int largest_pair = 256
     return kernel;
 }
 
-constexpr ProductKernel kWidenedWindows = window_kernel < WidenedQuads, kLanes == 16 ? 7
-                                                                        : kLanes == 8 || kRegisters == 32
-                                                                            ? 4
-                                                                            : 2 > ("windows");
+constexpr int kWidenedMR = kLanes == 16 ? 7 : kLanes == 8 || kRegisters == 32 ? 4 : 2;
+constexpr ProductKernel kWidenedWindows = window_kernel<WidenedQuads, kWidenedMR>("windows");
 
 #if defined(__AVX2__)
-// x86 adds two products of bytes in 16 bits, which hold 255 times a pair of weights that totals 128.
+// x86 adds two products of bytes in 16 bits. That cannot saturate while the two weights total at most 128.
 struct PairedQuads : ByteLayout<uint8_t, 4, 4>, WordLine<4> {
     static ALWAYS_INLINE void add(Ints quad, Ints weights, Bits& sum) {
         narrowcast::add(add_halves(dot_bytes(quad, weights)), sum);

@@ -1,5 +1,5 @@
-// hybrid_int8 by the dot product of four bytes, into int32: VPDPBUSD of AVX512-VNNI and AVX-VNNI, and Arm's
-// SDOT.
+// "hybrid" by the dot product of four bytes, into int32: VPDPBUSD of AVX512-VNNI and AVX-VNNI, and Arm's
+// SDOT. x86 takes the row's bytes as unsigned, and Arm as signed.
 #include "products/conv_tiles.h"
 #include "products/narrow_rows.h"
 

@@ -1,4 +1,5 @@
 // A kernel for every format, from plain vector instructions. Compiled once for each width of vector.
+// product_kernel.h draws a product, and tiles.h has the loop that most kernels share: read those first.
 #include "products/blocks.h"
 #include "products/byte_windows.h"
 #include "products/split_bytes.h"

@@ -1,4 +1,5 @@
-// How hybrid_int8 turns a row into whole steps. Every kernel of that format must agree on them.
+// How an int8 product quantizes a row. Every kernel of that format must agree on the integers.
+//     q = clamp(round(x / scale), lowest, highest)
 #pragma once
 
 #include "product_kernel.h"
@@ -7,7 +8,7 @@
 namespace narrowcast {
 namespace {
 
-// Steps span +-127; if `asymmetric`, 255 of them span the row and zero.
+// Symmetric, q spans +-127. Asymmetric, its 256 values span the row and zero, so q can need nine bits.
 class Quantizer {
   public:
     ALWAYS_INLINE explicit Quantizer(const FloatRow& row) : row_(row) {
@@ -38,24 +39,24 @@ class Quantizer {
         kept_ = -1;
     }
 
-    // The size of a step. It is NaN for a row that is not finite, whose steps are all zero.
+    // NaN for a row that is not finite, whose integers are all zero.
     float scale() const { return scale_; }
-    // No step is below this, or more than 255 above it.
+    // No q is below this, or more than 255 above it.
     int32_t lowest() const { return int32_t(lowest_); }
 
-    ALWAYS_INLINE Ints steps(int64_t first, int64_t lanes = kLanes) const {
+    ALWAYS_INLINE Ints quantized(int64_t first, int64_t lanes = kLanes) const {
         fetch_next_row(first);
         const Vec x = values(first, lanes);
-        // In this order, a NaN becomes the lowest step.
+        // In this order, a NaN becomes `lowest`.
         const Vec exact = at_most(at_least(splat(lowest_), x / scale_), splat(highest_));
         return Ints(Bits(exact + kRounder) - Bits(splat(kRounder))) & kept_;
     }
 
-    // Writes each step less the lowest, for as many as it can do faster than `steps`, and returns that count.
+    // Writes q - lowest for as many values as it can do faster than `quantized`, and returns their count.
     ALWAYS_INLINE int64_t first_bytes([[maybe_unused]] char* out) const {
         int64_t done = 0;
 #if defined(__AVX2__) && !defined(__AVX512F__)
-        // Packing saturates, which raises a NaN, and all else that is too low, to the lowest step.
+        // Packing saturates, which raises a NaN, and all else that is too low, to `lowest`.
         const auto words = [&](int64_t first) __attribute__((always_inline)) {
             const auto whole = [&](int64_t at) __attribute__((always_inline)) {
                 return _mm256_cvtps_epi32(at_most(values(at, kLanes) / scale_, splat(highest_)));
@@ -73,8 +74,8 @@ class Quantizer {
     }
 
   private:
-    static constexpr float kRounder =
-        0x1.8p23f;  // Adding it rounds to even and leaves the integer in the low bits.
+    // Adding it rounds to even and leaves the integer in the low bits.
+    static constexpr float kRounder = 0x1.8p23f;
 
     // Dividing leaves time for this. The next row usually follows in memory.
     ALWAYS_INLINE void fetch_next_row(int64_t first) const {
@@ -88,7 +89,7 @@ class Quantizer {
 
     FloatRow row_;
     float scale_, lowest_ = 0, highest_ = 0;
-    int32_t kept_ = 0;
+    int32_t kept_ = 0;  // A mask: all ones, or zero if the row has no usable scale.
 };
 
 }  // namespace

@@ -42,7 +42,7 @@ class ShortPanel : ShortSums {
         }
     }
 
-    template <int kRows>
+    template <int kMR>
     void run(int64_t tiles) {
         const int64_t stride = product_.out_stride;
         while (tiles--) {
@@ -50,47 +50,47 @@ class ShortPanel : ShortSums {
             float* out = static_cast<float*>(product_.out) + origin;
             const float* residual =
                 product_.residual ? static_cast<const float*>(product_.residual) + origin : nullptr;
-            for_tile<kRows, 1>(TILE_BODY(r, ) { __builtin_prefetch(out + r * stride, 1); });
+            for_tile<kMR, 1>(TILE_BODY(r, ) { __builtin_prefetch(out + r * stride, 1); });
             if (residual && residual != out)
-                for_tile<kRows, 1>(TILE_BODY(r, ) { __builtin_prefetch(residual + r * stride); });
+                for_tile<kMR, 1>(TILE_BODY(r, ) { __builtin_prefetch(residual + r * stride); });
 
-            Bits sums[kRows][kVectors];
-            sum<kRows>(sums);
-            Vec x[kRows][kVectors];
-            for_tile<kRows>(TILE_BODY(r, v) {
+            Bits sums[kMR][kVectors];
+            sum<kMR>(sums);
+            Vec x[kMR][kVectors];
+            for_tile<kMR>(TILE_BODY(r, v) {
                 const Vec scaled =
                     __builtin_convertvector(Ints(sums[r][v]), Vec) * product_.row_scales[row_ + r];
                 x[r][v] = scaled * scales_[v] + bias_[v];
             });
             if (residual)
-                for_tile<kRows>(TILE_BODY(r, v) { x[r][v] += load(residual + r * stride + v * kLanes); });
-            row_ += kRows;
+                for_tile<kMR>(TILE_BODY(r, v) { x[r][v] += load(residual + r * stride + v * kLanes); });
+            row_ += kMR;
             if (product_.activation.kind == Unary::Gelu) {
-                for_tile<kRows>(TILE_BODY(r, v) { held_[(held_rows_ + r) * kVectors + v] = x[r][v]; });
-                if ((held_rows_ += kRows) >= kHeldRows) activate_held();
+                for_tile<kMR>(TILE_BODY(r, v) { held_[(held_rows_ + r) * kVectors + v] = x[r][v]; });
+                if ((held_rows_ += kMR) >= kHeldRows) activate_held();
             } else {
-                for_tile<kRows>(TILE_BODY(r, v) { store(x[r][v], out + r * stride + v * kLanes); });
+                for_tile<kMR>(TILE_BODY(r, v) { store(x[r][v], out + r * stride + v * kLanes); });
             }
         }
     }
 
-    template <int kRows>
+    template <int kMR>
     ALWAYS_INLINE void sum(Bits (*sums)[kVectors]) {
         Bits zero{};
         asm("" : "+x"(zero));  // Or GCC clears the sums with `rep stos`, which is slow to start.
-        for_tile<kRows>(TILE_BODY(r, v) { sums[r][v] = zero; });
+        for_tile<kMR>(TILE_BODY(r, v) { sums[r][v] = zero; });
         asm("" : : "r"(sums) : "memory");  // There are too few registers to hold them.
 
         const int64_t count = blocks_in(product_.depth), stride = product_.row_stride;
         const Block* block = panel_;
         const auto* bounds = reinterpret_cast<const Bound*>(block + count);
-        const uint32_t* rows[kRows];
-        const int32_t* lengths[kRows];
-        WordHalves bases[kRows];
-        for_tile<kRows, 1>(TILE_BODY(r, ) {
+        const uint32_t* rows[kMR];
+        const int32_t* lengths[kMR];
+        WordHalves zero_points[kMR];
+        for_tile<kMR, 1>(TILE_BODY(r, ) {
             rows[r] = static_cast<const uint32_t*>(product_.rows) + (row_ + r) * stride;
             lengths[r] = reinterpret_cast<const int32_t*>(rows[r] + count * kLines);
-            bases[r] = WordHalves{} + uint16_t(product_.row_bases[row_ + r]);
+            zero_points[r] = WordHalves{} + uint16_t(product_.zero_points[row_ + r]);
         });
         const uint64_t pace = pace_;
         uintptr_t ahead = ahead_;
@@ -101,10 +101,10 @@ class ShortPanel : ShortSums {
             for (const Bound* end = bounds + left; bounds < end; ++bounds, ++block, failed >>= 1) {
                 fetch(ahead, pace);
                 if (__builtin_expect(!(failed & 1), 1))
-                    add_short<kRows, true>(*block, rows, 0, bases, sums);
+                    add_short<kMR, true>(*block, rows, 0, zero_points, sums);
                 else
-                    add_failed(*block, *bounds, rows, 0, bases, sums);
-                for_tile<kRows, 1>(TILE_BODY(r, ) {
+                    add_failed(*block, *bounds, rows, 0, zero_points, sums);
+                for_tile<kMR, 1>(TILE_BODY(r, ) {
                     const uint32_t* row = rows[r] + kLines;
                     asm("" : "+r"(row));  // Or GCC indexes the rows, which makes the loop slower.
                     rows[r] = row;

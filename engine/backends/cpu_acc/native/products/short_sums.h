@@ -1,10 +1,13 @@
-// An int8 product for AVX2 that keeps its sums in 16 bits wherever it can prove that they fit.
+// "short_sums": an int8 product for AVX2 that keeps its sums in 16 bits wherever it can prove that they fit.
 //
-// The byte multiply gives 16-bit lanes, and widening each costs half as much again. So a block of 32 depths
-// is summed in 16 bits, 16 products to a lane, and widened once. A lane may wrap on its way: only its last
-// value must fit. That is at most the length of its steps times the length of its weights (Cauchy-Schwarz).
-// Rows come with their squared lengths, and a panel with the largest that each block allows. A block that
-// fails this test is widened line by line, to the same sums.
+// The byte multiply gives 16-bit lanes, two to a column, and widening each costs half as much again. So a
+// block of 32 values of K is summed in 16 bits and widened once. A lane may wrap on its way: only its last
+// value must fit. That is at most |q| * |weights|, the Euclidean lengths of its 16 terms (Cauchy-Schwarz).
+// A block that fails this test is widened line by line, to the same sums.
+//
+//     row:   | bytes: 32 for each block | squared length of q: an int32 for each block |
+//     panel: | Block | Block | ... | a Bound for each block |
+//     Block: | minus each lane's total | line 0 | ... | line 7 |    A line is `Interleaved`, with kKR = 4.
 #pragma once
 
 #include "products/byte_windows.h"
@@ -14,7 +17,6 @@ namespace {
 
 class ShortSums {
   public:
-    // The blocks, and then a Bound for each.
     static int64_t panel_bytes(int64_t depth) {
         return padded(blocks_in(depth) * (sizeof(Block) + sizeof(Bound)) + sizeof(Ints), 64);
     }
@@ -30,7 +32,6 @@ class ShortSums {
             reinterpret_cast<Bound*>(blocks + count)[index] = sum_up(blocks[index]);
     }
 
-    // The bytes, and then the squared length of each block.
     static int64_t row_bytes(int64_t depth) {
         return padded(blocks_in(depth) * (kByteBlock + sizeof(int32_t)), kByteBlock);
     }
@@ -40,13 +41,13 @@ class ShortSums {
         const int64_t depth = in.depth;
         auto* bytes = static_cast<uint8_t*>(row);
         const int64_t end = padded(depth, kByteBlock);
-        for (int64_t k = depth; k < end; ++k) bytes[k] = uint8_t(-found.base);
-        measure(bytes, blocks_in(depth), found.base, reinterpret_cast<int32_t*>(bytes + end));
+        for (int64_t k = depth; k < end; ++k) bytes[k] = uint8_t(found.zero_point);
+        measure(bytes, blocks_in(depth), found.zero_point, reinterpret_cast<int32_t*>(bytes + end));
         return found;
     }
 
     // For each block, the larger of its two lanes' squared lengths.
-    static void measure(const uint8_t* bytes, int64_t blocks, int32_t base, int32_t* lengths) {
+    static void measure(const uint8_t* bytes, int64_t blocks, int32_t zero_point, int32_t* lengths) {
         using Words = WidenedQuads::Signed;
         const auto squares = [&](int64_t block) __attribute__((always_inline)) {
             // Pairs 0, 2, 4 and so on go to the lower half, and the others to the upper.
@@ -54,8 +55,8 @@ class ShortSums {
                                                    4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
             const auto own = __m256i(load<Ints>(bytes + (block < blocks ? block : 0) * kByteBlock));
             const auto lanes = WordHalves(_mm256_permute4x64_epi64(_mm256_shuffle_epi8(own, order), 0xd8));
-            const auto even = Ints(Words(lanes & 0xff) + int16_t(base));
-            const auto odd = Ints(Words(lanes >> 8) + int16_t(base));
+            const auto even = Ints(Words(lanes & 0xff) - int16_t(zero_point));
+            const auto odd = Ints(Words(lanes >> 8) - int16_t(zero_point));
             return __m256i(dot_pairs(even, even) + dot_pairs(odd, odd));
         };
         for (int64_t first = 0; first < blocks; first += 4) {
@@ -72,21 +73,21 @@ class ShortSums {
         }
     }
 
-    template <int kRows, int kWidth>
+    template <int kMR, int kNV>
     static void sum(const Product& product, const Tile& tile) {
-        if (product.row_bases || product.row_base) return sum_blocks<kRows, true>(product, tile);
-        sum_blocks<kRows, false>(product, tile);
+        if (product.zero_points || product.zero_point) return sum_blocks<kMR, true>(product, tile);
+        sum_blocks<kMR, false>(product, tile);
     }
 
   protected:
     static constexpr int kLines = kByteBlock / 4, kPanelLanes = 2 * kPanelWidth;
 
     struct Block {
-        int16_t totals[kPanelLanes];
+        int16_t negated_totals[kPanelLanes];
         int8_t lines[kLines][kPanelLanes][2];
     };
 
-    // The largest squared length of steps whose sums surely fit. It is negated if the weights have a pair
+    // The largest squared length of q whose sums surely fit. It is negated if the weights have a pair
     // that could saturate the byte multiply.
     using Bound = int32_t;
 
@@ -98,7 +99,7 @@ class ShortSums {
             int32_t squares = 0;
             for (const auto& line : block.lines) {
                 const auto [first, second] = line[lane];
-                block.totals[lane] += first + second;
+                block.negated_totals[lane] -= first + second;
                 squares += first * first + second * second;
                 if (__builtin_abs(first + second) > largest_pair)
                     largest_pair = __builtin_abs(first + second);
@@ -108,25 +109,25 @@ class ShortSums {
         return INT16_MAX * INT16_MAX / (largest_pair <= kPairedWindows.largest_pair ? longest : -longest);
     }
 
-    // Without kHasBases, every byte stands for itself.
-    template <int kRows, bool kHasBases>
+    // Without kHasZeroPoints the zero point is 0, so there is nothing to subtract.
+    template <int kMR, bool kHasZeroPoints>
     static ALWAYS_INLINE void sum_blocks(const Product& product, const Tile& tile) {
         const int64_t per_tap = blocks_in(product.depth);
         const auto* blocks = reinterpret_cast<const Block*>(tile.panel);
         const auto* bounds = reinterpret_cast<const Bound*>(blocks + per_tap * product.taps);
-        const uint32_t* rows[kRows];
+        const uint32_t* rows[kMR];
         find_rows(product, tile, rows);
-        const int32_t* lengths[kRows];
-        WordHalves bases[kRows];
-        for_tile<kRows, 1>(TILE_BODY(r, ) {
+        const int32_t* lengths[kMR];
+        WordHalves zero_points[kMR];
+        for_tile<kMR, 1>(TILE_BODY(r, ) {
             const uint64_t word = rows[r] - static_cast<const uint32_t*>(product.rows);
             lengths[r] = product.block_lengths ? product.block_lengths + word / kLines
                                                : reinterpret_cast<const int32_t*>(rows[r] + per_tap * kLines);
-            bases[r] = WordHalves{} + uint16_t(base_of(product, tile, r));
+            zero_points[r] = WordHalves{} + uint16_t(zero_point_of(product, tile, r));
         });
-        // There are too few registers for these as well.
+        // The 16-bit sums fill the registers, so the 32-bit ones stay in memory.
         auto* sums = reinterpret_cast<Bits(*)[kVectors]>(tile.sums);
-        for_tile<kRows>(TILE_BODY(r, v) { sums[r][v] = Bits{}; });
+        for_tile<kMR>(TILE_BODY(r, v) { sums[r][v] = Bits{}; });
 
         const uint64_t pace = tile.pace * sizeof(Block) >> 8;
         uintptr_t ahead = tile.ahead;
@@ -144,54 +145,55 @@ class ShortSums {
             for (int64_t left = per_tap, count; left > 0; left -= count, first += count) {
                 count = left < 64 ? left : 64;
                 const uint64_t all = ~uint64_t{} >> (64 - count);
-                const uint64_t failed = all & too_long<kHasBases>(lengths, first, bounds, count);
+                const uint64_t failed = all & too_long<kHasZeroPoints>(lengths, first, bounds, count);
                 each_block(all & ~failed, [&](int64_t index) __attribute__((always_inline)) {
-                    add_short<kRows, kHasBases>(blocks[index], rows, (first + index) * kLines, bases, sums);
+                    add_short<kMR, kHasZeroPoints>(blocks[index], rows, (first + index) * kLines, zero_points,
+                                                   sums);
                 });
                 each_block(failed, [&](int64_t index) __attribute__((always_inline)) {
-                    add_failed(blocks[index], bounds[index], rows, (first + index) * kLines, bases, sums);
+                    add_failed(blocks[index], bounds[index], rows, (first + index) * kLines, zero_points,
+                               sums);
                 });
                 blocks += count;
                 bounds += count;
             }
         }
-        for_tile<kRows>(
-            TILE_BODY(r, v) { sums[r][v] = Bits(__builtin_convertvector(Ints(sums[r][v]), Vec)); });
+        for_tile<kMR>(TILE_BODY(r, v) { sums[r][v] = Bits(__builtin_convertvector(Ints(sums[r][v]), Vec)); });
     }
 
-    // A bit for each block. It reads whole vectors of lengths and bounds.
-    template <bool kHasBases, int kRows>
-    static ALWAYS_INLINE uint64_t too_long(const int32_t* (&lengths)[kRows], int64_t first,
-                                           const Bound* bounds, int64_t count) {
+    // A bit for each block whose sums might not fit. It reads whole vectors of lengths and bounds.
+    template <bool kHasZeroPoints, int kMR>
+    static ALWAYS_INLINE uint64_t too_long(const int32_t* (&lengths)[kMR], int64_t first, const Bound* bounds,
+                                           int64_t count) {
         uint64_t failed = 0;
         for (int64_t index = 0; index < count; index += kLanes) {
             Ints longest = load<Ints>(lengths[0] + first + index), bound = load<Ints>(bounds + index);
-            for_tile<kRows - 1, 1>(TILE_BODY(r, ) {
+            for_tile<kMR - 1, 1>(TILE_BODY(r, ) {
                 const Ints own = load<Ints>(lengths[r + 1] + first + index);
                 longest = own > longest ? own : longest;
             });
-            // If bytes are steps, the bound on a lane is also one on each of its pairs.
-            if (!kHasBases) bound = bound < 0 ? -bound : bound;
+            // With a zero point of 0 the bytes are q, so a lane that fits has no pair that saturates.
+            if (!kHasZeroPoints) bound = bound < 0 ? -bound : bound;
             failed |= uint64_t(_mm256_movemask_ps(Vec(longest > bound))) << index;
         }
         return failed;
     }
 
-    template <int kRows, bool kHasBases>
-    static ALWAYS_INLINE void add_short(const Block& block, const uint32_t* (&rows)[kRows], int64_t word,
-                                        const WordHalves (&bases)[kRows], Bits (*sums)[kVectors]) {
-        WordHalves lanes[kRows][kVectors];
-        if constexpr (kHasBases)
-            for_tile<kRows>(TILE_BODY(r, v) {
-                lanes[r][v] = bases[r] * load<WordHalves>(block.totals + v * 2 * kLanes);
+    template <int kMR, bool kHasZeroPoints>
+    static ALWAYS_INLINE void add_short(const Block& block, const uint32_t* (&rows)[kMR], int64_t word,
+                                        const WordHalves (&zero_points)[kMR], Bits (*sums)[kVectors]) {
+        WordHalves lanes[kMR][kVectors];
+        if constexpr (kHasZeroPoints)
+            for_tile<kMR>(TILE_BODY(r, v) {
+                lanes[r][v] = zero_points[r] * load<WordHalves>(block.negated_totals + v * 2 * kLanes);
             });
         for_tile<kLines, 1>(TILE_BODY(line, ) {
             const Ints left = load<Ints>(block.lines[line]),
                        right = load<Ints>(block.lines[line] + 2 * kLanes);
-            for_tile<kRows, 1>(TILE_BODY(r, ) {
+            for_tile<kMR, 1>(TILE_BODY(r, ) {
                 const Ints quad = splat_word(rows[r] + word + line);
                 WordHalves low = dot_bytes(quad, left), high = dot_bytes(quad, right);
-                if (kHasBases || line > 0) {
+                if (kHasZeroPoints || line > 0) {
                     low += lanes[r][0];
                     high += lanes[r][1];
                 }
@@ -200,32 +202,33 @@ class ShortSums {
                 lanes[r][1] = high;
             });
         });
-        for_tile<kRows>(TILE_BODY(r, v) { sums[r][v] += add_halves(lanes[r][v]); });
+        for_tile<kMR>(TILE_BODY(r, v) { sums[r][v] += add_halves(lanes[r][v]); });
     }
 
-    template <int kRows>
-    static ALWAYS_INLINE void add_failed(const Block& block, Bound bound, const uint32_t* (&rows)[kRows],
-                                         int64_t word, const WordHalves (&bases)[kRows],
+    template <int kMR>
+    static ALWAYS_INLINE void add_failed(const Block& block, Bound bound, const uint32_t* (&rows)[kMR],
+                                         int64_t word, const WordHalves (&zero_points)[kMR],
                                          Bits (*sums)[kVectors]) {
-        if (bound > 0) return add_long<PairedQuads>(block, rows, word, bases, sums);
-        add_long<WidenedQuads>(block, rows, word, bases, sums);
+        if (bound > 0) return add_long<PairedQuads>(block, rows, word, zero_points, sums);
+        add_long<WidenedQuads>(block, rows, word, zero_points, sums);
     }
 
-    template <class Dot, int kRows>
-    static ALWAYS_INLINE void add_long(const Block& block, const uint32_t* (&rows)[kRows], int64_t word,
-                                       const WordHalves (&bases)[kRows], Bits (*sums)[kVectors]) {
-        Bits own[kRows][kVectors];
-        for_tile<kRows>(TILE_BODY(r, v) {
-            own[r][v] = Bits(dot_pairs(Ints(bases[r]), load<Ints>(block.totals + v * 2 * kLanes)));
+    template <class Dot, int kMR>
+    static ALWAYS_INLINE void add_long(const Block& block, const uint32_t* (&rows)[kMR], int64_t word,
+                                       const WordHalves (&zero_points)[kMR], Bits (*sums)[kVectors]) {
+        Bits own[kMR][kVectors];
+        for_tile<kMR>(TILE_BODY(r, v) {
+            own[r][v] =
+                Bits(dot_pairs(Ints(zero_points[r]), load<Ints>(block.negated_totals + v * 2 * kLanes)));
         });
 #pragma GCC unroll 2
         for (int line = 0; line < kLines; ++line) {
             const Ints weights[] = {load<Ints>(block.lines[line]),
                                     load<Ints>(block.lines[line] + 2 * kLanes)};
-            for_tile<kRows>(
+            for_tile<kMR>(
                 TILE_BODY(r, v) { Dot::add(splat_word(rows[r] + word + line), weights[v], own[r][v]); });
         }
-        for_tile<kRows>(TILE_BODY(r, v) { sums[r][v] += own[r][v]; });
+        for_tile<kMR>(TILE_BODY(r, v) { sums[r][v] += own[r][v]; });
     }
 };
 

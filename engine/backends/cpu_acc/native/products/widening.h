@@ -1,4 +1,5 @@
-// Products of float32 rows and weights of any float format, which are widened in registers.
+// "fp32", "fp16" and "bf16": float32 rows times weights that are widened in registers.
+//     sums[m][n] += rows[m][k] * float32(weights[k][n])
 #pragma once
 
 #include "products/tiles.h"
@@ -23,7 +24,9 @@ struct Widening : Interleaved<typename Format::Stored, 1> {
     }
 };
 
-// Word j holds column j in its low half and column j + 8 in its high half, so one instruction widens them.
+// A bf16 is the high half of a float32, so one shift or mask widens a line that is laid out as
+//     | column 0, column 8 | column 1, column 9 | ... | column 7, column 15 |    (32-bit words, low half
+//     first)
 struct WideningBFloat16 : Widening<BFloat16> {
     static void pack(const Weights& weights, void* panel) {
         for_weights<uint16_t>(weights, 1, [=](int64_t k, unsigned column, uint16_t weight) {
@@ -48,8 +51,8 @@ struct WideningBFloat16 : Widening<BFloat16> {
     }
 };
 
-// Filters are transformed as they are read, so they stay in memory as the same 16-bit panels.
-// The output's transform applies the halves.
+// One row of G g G' for each 3x3 filter g, where G = [1 0 0; 1 1 1; 1 -1 1; 0 0 1]. Winograd's own G halves
+// the middle rows, which `winograd_output` makes up for. Done on each run, so that weights stay 16-bit.
 template <class Dot>
 void winograd_filters(const char* panel, int64_t channels, int row, float* out) {
     const int64_t tap_bytes = channels * Dot::kLineBytes;

@@ -34,11 +34,12 @@ void winograd_input(const float* const lines[4], int64_t patches, int64_t channe
         winograd_patch(own, 2 * patch * channels, channels, out + patch * channels, plane);
 }
 
-void winograd_output(const float* sums, int64_t plane, int64_t patches, float* upper, float* lower) {
+bool winograd_output(const float* sums, int64_t plane, int64_t patches, float* upper, float* lower) {
     const auto unmix = [](const Vec(&in)[4], Vec& first, Vec& second) __attribute__((always_inline)) {
         first = in[0] + 0.5f * (in[1] + in[2]);
         second = 0.5f * (in[1] - in[2]) - in[3];
     };
+    Vec total{};
     for (int64_t patch = 0; patch < patches; ++patch)
         for (int64_t c = 0; c < kPanelWidth; c += kLanes) {
             Vec lines[2][4], pixels[2];
@@ -50,10 +51,12 @@ void winograd_output(const float* sums, int64_t plane, int64_t patches, float* u
             }
             for (int y = 0; y < 2; ++y) {
                 unmix(lines[y], pixels[0], pixels[1]);
+                total += pixels[0] + pixels[1];
                 for (int x = 0; x < 2; ++x)
                     store(pixels[x], (y ? lower : upper) + (2 * patch + x) * kPanelWidth + c);
             }
         }
+    return !any_lane(~(magnitude(total) < kInfinity));
 }
 
 }  // namespace
