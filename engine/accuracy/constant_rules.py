@@ -8,7 +8,8 @@ import numpy as np
 from engine.accuracy.tracing import Findings, float_tensors, is_cheap, upstream
 from engine.ir import dtypes, traits
 from engine.ir.dtypes import FLOAT32, Array
-from engine.ir.graph import ATTENTION, BIAS, FULLY_CONNECTED, MASK, Graph, Layer
+from engine.ir.graph import Graph, Layer
+from engine.ir.operators import bias_slot, mask_slot
 
 _LARGE_OFFSET = {"Add": 100, "Sub": 100, "Sum": 100, "ConstantOfShape": 1000, "Mul": 1000, "Where": 1000}
 _VANISHING_ERROR = {"float16": 1e-3, "bfloat16": 8e-3}
@@ -24,12 +25,17 @@ def unfit_constants(graph: Graph, half: str) -> Findings:
             yield layer, fault[0]
             if fault[1]:
                 inherited = f'it carries values from "{layer.name}" that {half} cannot hold'
-        elif inherited and (is_cheap(layer, graph) or layer.kind in traits.SATURATING - {ATTENTION}):
+        elif inherited and _passes_or_ends_scale(layer, graph):
             yield layer, inherited
         else:
             continue
         if inherited and layer.kind not in traits.SATURATING:
             carried |= dict.fromkeys(float_tensors(graph, layer.outputs), inherited)
+
+
+def _passes_or_ends_scale(layer: Layer, graph: Graph) -> bool:
+    """A layer with a mask is left out, since it reads that in float32 anyway."""
+    return is_cheap(layer, graph) or (layer.kind in traits.SATURATING and mask_slot(layer) is None)
 
 
 def _constants(layer: Layer, graph: Graph) -> dict[int, Array]:
@@ -46,7 +52,7 @@ def _constants(layer: Layer, graph: Graph) -> dict[int, Array]:
 def _constant_faults(layer: Layer, graph: Graph, half: str) -> Iterator[tuple[str, bool] | None]:
     """For each constant: what 16 bits would do to it, and whether the layer's result takes on its scale."""
     for slot, array in _constants(layer, graph).items():
-        if (layer.kind, slot) == (ATTENTION, MASK):
+        if slot == mask_slot(layer):
             continue
         size = dtypes.peak(array)
         if np.isinf(dtypes.convert(np.array(size, np.float32), half)):
@@ -57,7 +63,7 @@ def _constant_faults(layer: Layer, graph: Graph, half: str) -> Iterator[tuple[st
             )
         elif (layer.kind, slot) in (("Div", 1), ("BatchNormalization", 4)):
             yield _tiny_element(array, half)
-        elif not (slot == BIAS and layer.kind in (FULLY_CONNECTED, "Conv", "LayerNormalization")):
+        elif slot != bias_slot(layer):
             additive = layer.kind in ("Add", "Sub", "Sum", "Max", "Clip")
             yield _vanishing(array, half, scales_result=not additive)
 
@@ -92,7 +98,7 @@ def large_offsets(graph: Graph, half: str) -> Findings:
         if size := _large_offset(layer, graph):
             reason = f'the constant {size:.3g} in "{layer.name}" would swallow the digits of its neighbours in {half}'
             seeds += [(name, reason) for name in layer.inputs if layer.kind != "Mul"]
-        elif not (reason and (is_cheap(layer, graph) or layer.kind in traits.SATURATING - {ATTENTION})):
+        elif not (reason and _passes_or_ends_scale(layer, graph)):
             continue
         yield layer, reason
         if layer.kind not in traits.SATURATING | {"BatchNormalization"}:

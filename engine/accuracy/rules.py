@@ -9,7 +9,8 @@ from engine.ir import dtypes, traits
 from engine.ir.control_flow import CARRIED_BY
 from engine.ir.dtypes import FLOATS
 from engine.ir.formats.exact import OWN_SCHEME
-from engine.ir.graph import ATTENTION, FULLY_CONNECTED, MASK, Graph, Layer
+from engine.ir.graph import FULLY_CONNECTED, Graph, Layer
+from engine.ir.operators import mask_slot
 from engine.passes.lower import free_slots
 
 
@@ -59,7 +60,7 @@ def positions(graph: Graph, half: str) -> Findings:
 
 
 def attention_masks(graph: Graph, half: str) -> Findings:
-    masks = (layer.inputs[MASK] for layer in graph.layers if layer.kind == ATTENTION and layer.input(MASK))
+    masks = filter(None, (layer.input(slot) for layer in graph.layers if (slot := mask_slot(layer))))
     return upstream(graph, ((mask, "it computes an attention mask") for mask in masks), is_cheap)
 
 

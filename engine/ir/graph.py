@@ -16,12 +16,7 @@ from engine.ir.dtypes import Array
 
 OWN_DOMAIN = "narrowcast"
 FULLY_CONNECTED = f"{OWN_DOMAIN}.FullyConnected"
-"""Inputs: data, weights, bias?, and the scales of quantized weights.
-
-Attributes: `transposed` ([N, K] weights), `alpha`, `asymmetric`, and the `format` of weights that are stored quantized.
-"""
 ATTENTION = f"{OWN_DOMAIN}.Attention"
-"""Inputs: query, key, value, mask?. Attributes: a permutation for each and for the output, `scale`, `zeroes_nan`."""
 DATA, WEIGHTS, BIAS, SCALES = range(4)
 MASK = 3
 

@@ -3,11 +3,16 @@
 An operator that is in none of these sets gets the cautious treatment everywhere.
 """
 
-from engine.ir.graph import ATTENTION, FULLY_CONNECTED
+from engine.ir.operators import OWN_OPERATORS
+from engine.ir.operators.base import Trait
 
 
 def _kinds(names: str) -> frozenset[str]:
     return frozenset(names.split())
+
+
+def _own(trait: Trait) -> frozenset[str]:
+    return frozenset(kind for kind, own in OWN_OPERATORS.items() if trait in own.traits)
 
 
 # Families.
@@ -20,7 +25,7 @@ MOVEMENT = RESHAPES | _kinds(
     "Concat DepthToSpace Expand Gather GatherElements GatherND Pad Slice SpaceToDepth Split Tile Transpose Trilu"
 )
 """Copy, pick or rearrange values, and compute none."""
-ACTIVATIONS = _kinds("Erf Gelu HardSigmoid HardSwish LeakyRelu Relu Sigmoid Tanh")
+ACTIVATIONS = _own(Trait.ACTIVATIONS) | _kinds("Erf HardSigmoid HardSwish LeakyRelu Relu Sigmoid Tanh")
 """Functions of one tensor that a product's kernel can absorb."""
 BASIC_ARITHMETIC = _kinds("Add Div Mul Sub")
 ARITHMETIC = BASIC_ARITHMETIC | _kinds(
@@ -45,19 +50,19 @@ REDUCTIONS = _kinds(
     ReduceSumSquare"""
 )
 SOFTMAXES = _kinds("LogSoftmax Softmax")
-NORMS = _kinds(
-    "BatchNormalization GroupNormalization InstanceNormalization LayerNormalization RMSNormalization"
+NORMS = _own(Trait.NORMS) | _kinds(
+    "BatchNormalization GroupNormalization InstanceNormalization RMSNormalization"
 )
-WEIGHTED = frozenset({FULLY_CONNECTED, "Conv"})
+WEIGHTED = _own(Trait.WEIGHTED) | {"Conv"}
 """Multiply their data by weights, in the slots `DATA`, `WEIGHTS` and `BIAS`. Every scope lowers these."""
-PRODUCTS = WEIGHTED | {ATTENTION, "ConvTranspose", "MatMul"}
+PRODUCTS = WEIGHTED | _own(Trait.PRODUCTS) | {"ConvTranspose", "MatMul"}
 POOLS = _kinds("AveragePool LpPool MaxPool")
 GLOBAL_POOLS = _kinds("GlobalAveragePool GlobalLpPool GlobalMaxPool")
 CONTROL_FLOW = _kinds("If Loop Scan")
 RECURRENT = _kinds("GRU LSTM RNN")
 RANDOM = _kinds("Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike")
 QUANTIZERS = _kinds("DequantizeLinear DynamicQuantizeLinear QLinearConv QLinearMatMul QuantizeLinear")
-FUSED = frozenset({ATTENTION, FULLY_CONNECTED, "Gelu", "LayerNormalization"})
+FUSED = frozenset(OWN_OPERATORS)
 """What simplification makes, in any opset."""
 
 # Values.
@@ -69,19 +74,24 @@ CHEAP = (
     | _kinds("Cast ConstantOfShape CumSum Exp Log Range Relu ScatterElements ScatterND")
 )
 """Cost next to nothing in float32, and pass the scale of their input on."""
-SATURATING = SOFTMAXES | {ATTENTION} | _kinds("Exp LayerNormalization Log ReduceMax Sigmoid Tanh")
+SATURATING = SOFTMAXES | _own(Trait.SATURATING) | _kinds("Exp Log ReduceMax Sigmoid Tanh")
 """Bring a value of any size back to an ordinary one."""
-BOUNDED = MOVEMENT | _kinds(
-    """Abs AveragePool Clip Cos Erf Gelu GlobalAveragePool GlobalMaxPool HardSigmoid HardSwish Max MaxPool Min
+BOUNDED = (
+    MOVEMENT
+    | _own(Trait.BOUNDED)
+    | _kinds(
+        """Abs AveragePool Clip Cos Erf GlobalAveragePool GlobalMaxPool HardSigmoid HardSwish Max MaxPool Min
         Neg ReduceMax ReduceMean ReduceMin Relu Resize Sigmoid Sin Softmax Tanh Where"""
+    )
 )
 """Their result is no larger than their input, or than 1."""
 KEEPING_NON_FINITE = (
     MOVEMENT
     | PRODUCTS
     | NORMS
+    | _own(Trait.KEEPING_NON_FINITE)
     | _kinds(
-        "Abs Add AveragePool Gelu GlobalAveragePool LeakyRelu Mul Neg ReduceL2 ReduceMean ReduceSum Sub Sum Where"
+        "Abs Add AveragePool GlobalAveragePool LeakyRelu Mul Neg ReduceL2 ReduceMean ReduceSum Sub Sum Where"
     )
 )
 """What is not finite in their input is not finite in their result, or has no part in it."""

@@ -1,6 +1,5 @@
 """Writes layers as standard ONNX nodes in the model's own opset, spelling out the fused ones."""
 
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -10,7 +9,8 @@ from onnx import helper, numpy_helper
 
 from engine.ir import dtypes
 from engine.ir.dtypes import Array
-from engine.ir.graph import ATTENTION, BIAS, FULLY_CONNECTED, MASK, Layer, Names, TensorType
+from engine.ir.graph import Layer, Names, TensorType
+from engine.ir.operators import OWN_OPERATORS
 from engine.onnx_io.protos import code_of_dtype, node_from_layer, type_to_proto
 
 # Smaller constants stay inside the model, where shape inference can read them.
@@ -32,11 +32,11 @@ class Writer:
     def write(self, layer: Layer) -> None:
         """The layer's floating inputs must share one dtype, and its weights must not be quantized."""
         self.begin(layer)
-        spell_out, standard_since = _SPELLINGS.get(layer.kind, (None, 0))
+        own = OWN_OPERATORS.get(layer.kind)
         if layer.is_converter:
             self.cast(layer.inputs[0], layer.writes[0], layer.outputs[0])
-        elif spell_out and self.opsets[""] < standard_since and len(layer.outputs) == 1:
-            spell_out(self, layer)
+        elif own and self.opsets[""] < own.standard_since and len(layer.outputs) == 1:
+            own.write(self, layer)
             self.nodes[-1].output[0] = layer.outputs[0]
         else:
             self._append(node_from_layer(layer))
@@ -110,68 +110,3 @@ def _value_infos(types: Iterable[tuple[str, TensorType | None]]) -> Iterable[onn
     return (
         onnx.ValueInfoProto(name=name, type=type_to_proto(kind) if kind else None) for name, kind in types
     )
-
-
-def _fully_connected(writer: Writer, layer: Layer) -> None:
-    data, weights = layer.inputs[:2]
-    result = writer.add(
-        "MatMul", data, writer.add("Transpose", weights) if layer.attributes["transposed"] else weights
-    )
-    result = _scaled(writer, result, layer.attributes["alpha"], layer.reads[0])
-    if layer.input(BIAS):
-        writer.add("Add", result, layer.inputs[BIAS])
-
-
-def _attention(writer: Writer, layer: Layer) -> None:
-    def permuted(tensor: str, role: str) -> str:
-        order: Sequence[int] = layer.attributes[f"{role}_order"]
-        return tensor if list(order) == sorted(order) else writer.add("Transpose", tensor, perm=order)
-
-    query, key, value = map(permuted, layer.inputs, ("query", "key", "value"))
-    scores = _scaled(writer, writer.add("MatMul", query, key), layer.attributes["scale"], layer.reads[0])
-    if layer.input(MASK):
-        scores = writer.add("Add", scores, layer.inputs[MASK])
-    weights = writer.add("Softmax", scores, axis=len(layer.attributes["output_order"]) - 1)
-    if layer.attributes["zeroes_nan"]:
-        weights = writer.add(
-            "Where", writer.add("IsNaN", weights), writer.constant(0, layer.reads[0]), weights
-        )
-    permuted(writer.add("MatMul", weights, value), "output")
-
-
-def _layer_normalization(writer: Writer, layer: Layer) -> None:
-    if layer.attributes.get("axis", -1) != -1:  # Only ONNX Runtime's own variant has another axis this early.
-        writer.add(layer.op, *layer.inputs, **layer.attributes)
-        return
-    centred = writer.add("Sub", layer.inputs[0], writer.last_axis("ReduceMean", layer.inputs[0]))
-    variance = writer.last_axis("ReduceMean", writer.add("Pow", centred, writer.constant(2, layer.reads[0])))
-    epsilon = writer.constant(layer.epsilon, layer.reads[0])
-    deviation = writer.add("Sqrt", writer.add("Add", variance, epsilon))
-    result = writer.add("Mul", writer.add("Div", centred, deviation), layer.inputs[1])
-    if layer.input(2):
-        writer.add("Add", result, layer.inputs[2])
-
-
-def _gelu(writer: Writer, layer: Layer) -> None:
-    x, dtype = layer.inputs[0], layer.reads[0]
-    if layer.attributes.get("approximate") == "tanh":
-        cubic = _scaled(writer, writer.add("Pow", x, writer.constant(3, dtype)), 0.044715, dtype)
-        curve = writer.add(
-            "Tanh", _scaled(writer, writer.add("Add", x, cubic), math.sqrt(2 / math.pi), dtype)
-        )
-    else:
-        curve = writer.add("Erf", writer.add("Div", x, writer.constant(math.sqrt(2), dtype)))
-    _scaled(writer, writer.add("Mul", x, writer.add("Add", curve, writer.constant(1, dtype))), 0.5, dtype)
-
-
-def _scaled(writer: Writer, tensor: str, factor: float, dtype: str) -> str:
-    return tensor if factor == 1 else writer.add("Mul", tensor, writer.constant(factor, dtype))
-
-
-# Each with the opset from which it is an operator of its own. Its last node gives the result.
-_SPELLINGS: dict[str, tuple[Callable[[Writer, Layer], None] | None, float]] = {
-    FULLY_CONNECTED: (_fully_connected, math.inf),
-    ATTENTION: (_attention, math.inf),
-    "LayerNormalization": (_layer_normalization, 17),
-    "Gelu": (_gelu, 20),
-}

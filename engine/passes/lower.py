@@ -9,7 +9,8 @@ from engine.ir import traits
 from engine.ir.dtypes import BFLOAT16, FLOAT32, FLOATS, is_tensor
 from engine.ir.formats import QuantizedFormat
 from engine.ir.formats.exact import INT8_WEIGHTS, OWN_SCHEME
-from engine.ir.graph import ATTENTION, DATA, FULLY_CONNECTED, MASK, WEIGHTS, Graph, Layer
+from engine.ir.graph import DATA, FULLY_CONNECTED, WEIGHTS, Graph, Layer
+from engine.ir.operators import mask_slot
 from engine.ir.precision import (
     Lowering,
     as_declared,
@@ -139,7 +140,7 @@ def _lower_whole(layer: Layer, graph: Graph, target: str, guard: bool) -> Layer:
     if obstacle := _obstacle(layer, graph):
         return layer.because(obstacle)
     free = free_slots(layer, graph)
-    inputs = [slot for slot in free.inputs if not (guard and layer.kind == ATTENTION and slot == MASK)]
+    inputs = [slot for slot in free.inputs if not (guard and slot == mask_slot(layer))]
     writes = (
         target if slot in free.outputs and own == FLOAT32 else own for slot, own in enumerate(layer.writes)
     )

@@ -7,6 +7,7 @@ from engine.batching.rules import (
     indexing,
     items,
     movement,
+    own,
     products,
     refusals,
     shapes,
@@ -15,6 +16,6 @@ from engine.batching.site import Rule
 
 RULES: dict[str, Rule] = {
     kind: rule
-    for family in (axes, classical, elementwise, indexing, items, movement, products, refusals, shapes)
+    for family in (axes, classical, elementwise, indexing, items, movement, products, refusals, shapes, own)
     for kind, rule in family.RULES.items()
 }

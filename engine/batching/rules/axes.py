@@ -130,7 +130,7 @@ RULES: dict[str, Rule] = {
     **each("ArgMax ArgMin", _arg_extreme),
     **each("CumProd CumSum", _along(lambda site, rank: site.axes(1, rank))),
     **each(traits.SOFTMAXES | {"Hardmax"}, _along(_softmax_axes)),
-    **each("LayerNormalization RMSNormalization SimplifiedLayerNormalization", _layer_normalization),
+    **each("RMSNormalization SimplifiedLayerNormalization", _layer_normalization),
     **each("Resize Upsample", _resize),
     **each(
         "SkipLayerNormalization SkipSimplifiedLayerNormalization", _skip_layer_normalization, "com.microsoft"

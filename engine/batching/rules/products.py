@@ -3,16 +3,15 @@
 from collections import Counter
 from collections.abc import Hashable, Sequence
 
-from engine.batching.alignment import Operand, align, broadcast, from_the_end, refuse_rows_on
+from engine.batching.alignment import Operand, align, broadcast, from_the_end
 from engine.batching.errors import Unproven
 from engine.batching.rules.movement import transposed
 from engine.batching.site import Rule, Site, each
 from engine.batching.values import Value
 from engine.ir import traits
-from engine.ir.graph import ATTENTION, BIAS, DATA, FULLY_CONNECTED, MASK, WEIGHTS
 
 
-def _product(site: Site, left: Value, right: Value) -> Value:
+def matrix_product(site: Site, left: Value, right: Value) -> Value:
     stacks = from_the_end(max(left.rank, right.rank) - 2)
     height, width = ["height"] * (left.rank > 1), ["width"] * (right.rank > 1)
     operands = [
@@ -37,7 +36,7 @@ def _gemm(site: Site) -> Value:
     left, right = (
         _swapped(site.data(slot), site.attribute(f"trans{name}")) for slot, name in enumerate("AB")
     )
-    return _plus(site, _product(site, left, right), 2)
+    return _plus(site, matrix_product(site, left, right), 2)
 
 
 def _quantized_product(right_slot: int, *left_parameters: int) -> Rule:
@@ -45,30 +44,15 @@ def _quantized_product(right_slot: int, *left_parameters: int) -> Rule:
         for slot in left_parameters:
             if site.has(slot) and any(size.number != 1 for size in site.shared(slot).dims):
                 raise Unproven("has a scale or zero point for each row of a matrix")
-        return _product(site, site.data(0), site.shared(right_slot))
+        return matrix_product(site, site.data(0), site.shared(right_slot))
 
     return rule
-
-
-def _fully_connected(site: Site) -> Value:
-    weights = _swapped(site.data(WEIGHTS), site.attribute("transposed"))
-    return _plus(site, _product(site, site.data(DATA), weights), BIAS)
 
 
 def _packed_weights(site: Site) -> Value:
     value = site.data(0)
     stacks = from_the_end(value.rank - 1)
     return align(site, [(value, [*stacks, "depth"])], [*stacks, "width"])
-
-
-def _attention(site: Site) -> Value:
-    query, key, value = (
-        transposed(site.data(slot), site.attribute(f"{role}_order"))
-        for slot, role in enumerate(("query", "key", "value"))
-    )
-    scores = _plus(site, _product(site, query, key), MASK)
-    refuse_rows_on(scores, [scores.rank - 1])
-    return transposed(_product(site, scores, value), site.attribute("output_order"))
 
 
 def _einsum(site: Site) -> Value:
@@ -104,14 +88,12 @@ def _recurrent(site: Site) -> list[Value]:
 
 
 RULES: dict[str, Rule] = {
-    ATTENTION: _attention,
-    FULLY_CONNECTED: _fully_connected,
     **each(traits.RECURRENT, _recurrent),
     **each("Gemm MatMul com.microsoft.FusedGemm com.microsoft.FusedMatMul", _gemm),
     "Einsum": _einsum,
     "MatMulInteger": _quantized_product(1, 2),
     "QLinearMatMul": _quantized_product(3, 1, 2, 6, 7),
-    "com.microsoft.CDist": lambda site: _product(site, site.data(0), _swapped(site.data(1), True)),
+    "com.microsoft.CDist": lambda site: matrix_product(site, site.data(0), _swapped(site.data(1), True)),
     "com.microsoft.MatMulIntegerToFloat": _quantized_product(1, 2, 4),
     "com.microsoft.MatMulNBits": _packed_weights,
 }
