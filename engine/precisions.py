@@ -21,6 +21,11 @@ class Precision:
     is_mixed: bool = True
     """Whether a comparison also lets the guard widen its layers to meet the budget."""
 
+    @property
+    def dtype(self) -> str:
+        """Of the weights that it lowers. A format's name begins with it."""
+        return self.half or str(self.weights).partition("_")[0]
+
 
 PRECISIONS = (
     Precision("fp16", "reduce_fp32_to_fp16", "Lower to float16.", half="float16", scope="network"),

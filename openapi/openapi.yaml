@@ -516,6 +516,75 @@ paths:
       security:
       - key: []
       - {}
+  /folders/choice:
+    post:
+      tags:
+      - Networks
+      summary: Choose Files
+      description: Which files of a model's folder an upload needs. Only the request is read, and nothing is kept.
+      operationId: choose_files
+      requestBody:
+        content:
+          application/json:
+            schema:
+              $ref: '#/components/schemas/FolderListing'
+            examples:
+              minilm:
+                value:
+                  paths:
+                  - README.md
+                  - config.json
+                  - onnx/model.onnx
+                  - tokenizer.json
+                  - vocab.txt
+        required: true
+      responses:
+        '200':
+          description: Successful Response
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/FolderChoice'
+        '400':
+          description: '`malformed_request`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+        '401':
+          description: '`unauthorized`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+        '403':
+          description: '`forbidden`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+        '413':
+          description: '`too_large`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+        '422':
+          description: '`conflicting_precision`, `invalid_options`, `no_backend`, `invalid_model`, `unsupported_layer`,
+            `invalid_input`, `build_failed`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+        '503':
+          description: '`overloaded`, `store_unavailable`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/Problem'
+      security:
+      - key: []
+      - {}
   /infer:
     post:
       tags:
@@ -5275,6 +5344,59 @@ components:
       - inputs
       title: FilledRequest
       description: A body for POST /infer.
+    FolderChoice:
+      properties:
+        models:
+          items:
+            type: string
+          type: array
+          title: Models
+          description: The model's path, or several for the user to pick from.
+        tokenizer:
+          items:
+            type: string
+          type: array
+          title: Tokenizer
+          description: The tokenizer's files, needed or not. None of them is a sample.
+        text:
+          additionalProperties:
+            type: string
+          type: object
+          title: Text
+          description: The paths to send as `text` parts, by the names to give those.
+      type: object
+      required:
+      - models
+      - tokenizer
+      - text
+      title: FolderChoice
+    FolderListing:
+      additionalProperties: false
+      properties:
+        paths:
+          description: Of each file in the folder, with `/` between the parts.
+          items:
+            type: string
+          title: Paths
+          type: array
+        contents:
+          additionalProperties:
+            type: string
+          default: {}
+          description: By path, the text of `modules.json` and of each `config.json`.
+          title: Contents
+          type: object
+        model:
+          anyOf:
+          - type: string
+          - type: 'null'
+          default: null
+          description: The model's path, if the user has picked one.
+          title: Model
+      required:
+      - paths
+      title: FolderListing
+      type: object
     Health:
       properties:
         status:
@@ -5709,6 +5831,10 @@ components:
         summary:
           type: string
           title: Summary
+        dtype:
+          type: string
+          title: Dtype
+          description: What it makes of the weights.
         is_half:
           type: boolean
           title: Is Half
@@ -5718,6 +5844,7 @@ components:
       - name
       - option
       - summary
+      - dtype
       - is_half
       title: ListedPrecision
     ListedTask:
@@ -5793,7 +5920,7 @@ components:
         resident_bytes:
           type: integer
           title: Resident Bytes
-          description: Of the serving process.
+          description: Of the serving process and its networks' workers.
         networks_bytes:
           type: integer
           title: Networks Bytes

@@ -13,19 +13,8 @@ import yaml
 from service.client.exporting import TOWERS, export_model, export_tokenizer
 from service.client.locations import external_data_names
 from service.client.repositories import HUB_PREFIX, Repository, UnusableFolder, open_repository
+from service.wire.folder_layout import MODULES, SENTENCE_FILES, TOKENIZER
 
-TOKENIZER, PREPROCESSOR, MODULES = "tokenizer.json", "preprocessor_config.json", "modules.json"
-
-_USUAL_MODELS = ("onnx/model.onnx", "model.onnx")
-_SENTENCE_FILES = tuple(
-    f"sentence_{kind}_config.json"
-    for kind in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
-)
-_ENCODER_FILES = (TOKENIZER, "tokenizer_config.json", "config.json", PREPROCESSOR, *_SENTENCE_FILES)
-_PIPELINE_FILES = (MODULES, "config_sentence_transformers.json")
-_STEP_FILES = ("config.json", "model.safetensors")
-_OLDER_TOKENIZERS = ("vocab.txt", "vocab.json", "sentencepiece.bpe.model", "spiece.model", "tokenizer.model")
-_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
 _SIZES = ("model_type", "hidden_size", "num_hidden_layers", "vocab_size")
 
 
@@ -47,29 +36,25 @@ def is_folder(model: object) -> bool:
 def model_files(place: str, file: str | None, *, is_sparse: bool = False) -> Iterator[ModelFiles]:
     """What had to be exported is deleted at the end of the block."""
     folder = open_repository(place)
-    encoder = next((path for kind, path in _modules(folder) if kind.endswith("Transformer")), "")
-    has_weights = any(folder.first(name, encoder) for name in _WEIGHTS)
-    name = _choose_model(folder, file, has_weights)
-    homes = (encoder, "", str(PurePosixPath(name or "").parent))
-    found = {each: path for each in _ENCODER_FILES if (path := folder.first(each, *homes))}
-    config = folder.json(found.get("config.json"))
-    takes_texts = TOKENIZER in found or any(folder.first(each, encoder) for each in _OLDER_TOKENIZERS)
-    takes_images = PREPROCESSOR in found or (isinstance(config, dict) and "pretrained_cfg" in config)
+    name = _choose_model(folder, file)
+    found = folder.encoder_files(name)
+    takes_texts, takes_images = TOKENIZER in found or folder.has_older_tokenizer, folder.takes_images(name)
     if not (name or takes_texts or takes_images):
         raise UnusableFolder(
             f'"{place}" has no ONNX file, and only models of texts or images can be exported for you.'
         )
-    text = {each: folder.fetch(path) for each, path in found.items() if takes_texts or takes_images}
-    text |= _pipeline_files(folder) if text else {}
-    if takes_texts and MODULES not in text and not has_weights and (origin := _origin(folder, config)):
-        sentence_files = {each: origin.fetch(each) for each in _SENTENCE_FILES if each in origin.names}
-        text = sentence_files | _pipeline_files(origin) | text
+    text = _fetched(folder, found) if takes_texts or takes_images else {}
+    text |= _fetched(folder, folder.pipeline_files) if text else {}
+    may_be_converted = takes_texts and MODULES not in text and not folder.has_weights
+    if may_be_converted and (origin := _origin(folder, folder.json(found.get("config.json")))):
+        sentence_files = {each: each for each in SENTENCE_FILES if each in origin.names}
+        text = _fetched(origin, sentence_files | origin.pipeline_files) | text
 
     with tempfile.TemporaryDirectory() as scratch:
         if name is None:
-            steps = [kind.rpartition(".")[2] for kind, _ in _modules(folder)] + ["SpladePooling"] * is_sparse
+            steps = [kind.rpartition(".")[2] for kind, _ in folder.steps] + ["SpladePooling"] * is_sparse
             model, written = export_model(
-                folder, encoder, Path(scratch), steps, file, takes_texts=takes_texts
+                folder, folder.encoder, Path(scratch), steps, file, takes_texts=takes_texts
             )
             data = {path.name: path for path in model.parent.iterdir() if path != model}
             text |= written
@@ -81,21 +66,12 @@ def model_files(place: str, file: str | None, *, is_sparse: bool = False) -> Ite
             }
             data = {each: folder.fetch(path) for each, path in beside.items() if path in folder.names}
         if takes_texts and TOKENIZER not in text:
-            text[TOKENIZER] = export_tokenizer(folder, encoder, Path(scratch))
+            text[TOKENIZER] = export_tokenizer(folder, folder.encoder, Path(scratch))
         yield ModelFiles(model, data, text)
 
 
-def _modules(folder: Repository) -> list[tuple[str, str]]:
-    """Each step's type and path."""
-    with suppress(TypeError, KeyError, AttributeError):  # The server names the fault.
-        return [(str(module["type"]), str(module.get("path", ""))) for module in folder.json(MODULES)]
-    return []
-
-
-def _pipeline_files(folder: Repository) -> dict[str, Path]:
-    steps = (path for kind, path in _modules(folder) if path and not kind.endswith("Transformer"))
-    names = (*_PIPELINE_FILES, *(folder.first(each, step) for step in steps for each in _STEP_FILES))
-    return {name: folder.fetch(name) for name in names if name and name in folder.names}
+def _fetched(folder: Repository, paths: dict[str, str]) -> dict[str, Path]:
+    return {name: folder.fetch(path) for name, path in paths.items()}
 
 
 def _origin(folder: Repository, config: object) -> Repository | None:
@@ -122,9 +98,9 @@ def _origin(folder: Repository, config: object) -> Repository | None:
     return None
 
 
-def _choose_model(folder: Repository, file: str | None, has_weights: bool) -> str | None:
+def _choose_model(folder: Repository, file: str | None) -> str | None:
     """None if it must be exported from PyTorch's weights."""
-    models = sorted(name for name in folder.names if name.lower().endswith((".onnx", ".tflite")))
+    models, has_weights = folder.models, folder.has_weights
     listed = ", ".join(f'"{name}"' for name in models[:20]) or "none"
     if file is not None:
         wanted = PurePosixPath(file.replace("\\", "/"))
@@ -140,8 +116,7 @@ def _choose_model(folder: Repository, file: str | None, has_weights: bool) -> st
                 f'"{file}" is not one of the models in "{folder.place}", which are {listed}.'
             )
         return matches[0]
-    onnx = [name for name in models if name.lower().endswith(".onnx")]
-    choices = [name for name in _USUAL_MODELS if name in onnx][:1] or onnx
+    choices = folder.preferred_onnx
     if not choices and has_weights:
         return None
     if len(choices := choices or models) > 1:

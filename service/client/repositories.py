@@ -1,12 +1,13 @@
 """A model's folder, on disk or on the Hugging Face hub."""
 
-import json
 import os
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
+
+from service.wire.folder_layout import Layout
 
 HUB_PREFIX = "hf://"
 
@@ -16,7 +17,7 @@ class UnusableFolder(ValueError):
 
 
 @dataclass(frozen=True)
-class Repository:
+class Repository(Layout):
     place: str
     """As transformers takes it: a path, or a repository's name."""
     commit: str | None
@@ -24,15 +25,8 @@ class Repository:
     names: Collection[str]
     fetch: Callable[[str], Path]
 
-    def first(self, name: str, *subfolders: str) -> str | None:
-        paths = (str(PurePosixPath(subfolder, name)) for subfolder in subfolders)
-        return next((path for path in paths if path in self.names), None)
-
-    def json(self, name: str | None) -> Any:
-        """None if the file is absent or faulty. The server names the fault."""
-        with suppress(json.JSONDecodeError, UnicodeError, RecursionError):
-            return json.loads(self.fetch(name).read_bytes()) if name and name in self.names else None
-        return None
+    def read(self, name: str) -> bytes:
+        return self.fetch(name).read_bytes()
 
 
 def open_repository(place: str) -> Repository:

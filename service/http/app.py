@@ -20,6 +20,7 @@ from service.http.gateway import Gateway, InferenceHandler
 from service.http.openapi import build_schema
 from service.http.replies import problem_reply
 from service.http.routes import (
+    folders,
     infer,
     networks,
     optimize,
@@ -67,7 +68,8 @@ def create_api() -> FastAPI:
         },
         lifespan=_lifespan,
     )
-    for module in (optimize, infer, tasks, tei, requests, networks, status, protocol_infer, protocol_models):
+    own = (optimize, folders, infer, tasks, tei, requests, networks, status)
+    for module in (*own, protocol_infer, protocol_models):
         app.include_router(module.router)
     dashboard.mount(app)
     app.get("/docs", include_in_schema=False)(_explorer)

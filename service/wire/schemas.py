@@ -75,6 +75,26 @@ class Publication(Schema):
     """Lets the name move to another task or another vector space."""
 
 
+class FolderListing(Schema):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    paths: list[str]
+    """Of each file in the folder, with `/` between the parts."""
+    contents: dict[str, str] = {}
+    """By path, the text of `modules.json` and of each `config.json`."""
+    model: str | None = None
+    """The model's path, if the user has picked one."""
+
+
+class FolderChoice(Schema):
+    models: list[str]
+    """The model's path, or several for the user to pick from."""
+    tokenizer: list[str]
+    """The tokenizer's files, needed or not. None of them is a sample."""
+    text: dict[str, str]
+    """The paths to send as `text` parts, by the names to give those."""
+
+
 class NetworkPage(Schema):
     networks: list[NetworkEntry]
     """Newest first."""

@@ -71,6 +71,8 @@ class ListedPrecision(Schema):
     name: str
     option: str
     summary: str
+    dtype: str
+    """What it makes of the weights."""
     is_half: bool
     """One of 16 bits combines with one of the others."""
 

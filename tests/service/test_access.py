@@ -12,6 +12,7 @@ OPEN = {"GET /health/live", "GET /health/ready", "GET /v2/health/live", "GET /v2
 FULL_ONLY = {
     "POST /optimize",
     "POST /compare",
+    "POST /folders/choice",
     "POST /networks/{ref}/publish",
     "DELETE /jobs/{job_id}",
     "GET /networks/{ref}/samples/{index}",

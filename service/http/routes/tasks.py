@@ -204,7 +204,13 @@ async def list_tasks() -> TaskList:
     """What networks can do with texts and images, where to ask for it, and the precisions to build them in."""
     return TaskList(
         precisions=[
-            ListedPrecision(name=each.name, option=each.option, summary=each.summary, is_half=bool(each.half))
+            ListedPrecision(
+                name=each.name,
+                option=each.option,
+                summary=each.summary,
+                dtype=each.dtype,
+                is_half=bool(each.half),
+            )
             for each in PRECISIONS
         ],
         tasks=[
