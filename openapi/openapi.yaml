@@ -6480,6 +6480,12 @@ components:
           title: Dtype
           description: What it was raised to. An int8 layer goes to 16 bits first, if those were asked for too.
           default: float32
+        weight_dtype:
+          anyOf:
+          - type: string
+          - type: 'null'
+          title: Weight Dtype
+          description: The 16 bits that its weights keep, if only its data was raised.
         examples:
           anyOf:
           - type: integer

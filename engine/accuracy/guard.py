@@ -8,6 +8,7 @@ from engine.accuracy.budget import Budget
 from engine.accuracy.convergence import converging_layers
 from engine.accuracy.holdout import Examples, Split
 from engine.accuracy.ladder import Ladder
+from engine.accuracy.output_sizes import sizing_layers
 from engine.accuracy.randomness import repeating_pins, seeded_reference
 from engine.accuracy.rules import apply_rules
 from engine.accuracy.runtime_rewrites import with_agreeing_rewrites
@@ -22,6 +23,7 @@ from engine.ir.precision import Lowering, is_lowered
 from engine.options import Placement
 from engine.passes.lower import keep_in_float32
 from engine.runtime.compiler import Build, Compiler, reference_build
+from engine.runtime.report import weight_bytes
 
 _LOW_AGREEMENT = 0.9
 # Float32 differs between runtimes by far less than this. More means that a rewrite or a kernel is at fault.
@@ -30,8 +32,8 @@ _FLOAT32_DISAGREEMENT = 1e-2
 
 def protect(lowered: Graph, lowering: Lowering) -> Graph:
     """Applies the rules, to a model that arrived in 16 bits as to one that we lowered."""
-    if lowering.guard and (converging := converging_layers(lowered)):
-        lowered = keep_in_float32(lowered, converging)
+    if lowering.guard and (exact := sizing_layers(lowered) | converging_layers(lowered)):
+        lowered = keep_in_float32(lowered, exact)
     halves = {dtype for layer in lowered.all_layers if is_lowered(layer) for dtype in layer.dtypes & HALVES}
     for half in sorted(halves) if lowering.guard else ():
         lowered = keep_in_float32(lowered, apply_rules(flattened(lowered), half))
@@ -71,6 +73,9 @@ class Guard:
                 result = verifier.measure(result.promoted)
             if budget:
                 result = verifier.guard(result)
+            if weight_bytes(result.build.final) > weight_bytes(self.source):
+                smaller = verifier.without_second_copies(result)
+                result = verifier.guard(smaller) if budget and smaller is not result else smaller
             if not self._is_acceptable(result, verifier):
                 result = self._as_written(result, warnings)
         if result.trial.fault:
@@ -120,14 +125,15 @@ class Guard:
     def _still_promoted(self, earlier: Sequence[RaisedLayer]) -> list[RaisedLayer]:
         """Matched by source node, since another release may fuse and name its layers differently."""
         by_source = {source: raised for raised in earlier for source in raised.sources}
+        ladder = self.ladder
+
+        def rung(name: str, raised: RaisedLayer) -> str:
+            if raised.weight_dtype:
+                return ladder.for_wide_data(name)
+            return FLOAT32 if raised.dtype == FLOAT32 else ladder.next_wider(name)
+
         return [
-            match.model_copy(
-                update={
-                    "name": name,
-                    "sources": list(layer.sources),
-                    "dtype": FLOAT32 if match.dtype == FLOAT32 else self.ladder.next_wider(name),
-                }
-            )
+            ladder.record(name, rung(name, match), match.reason, match.cost, examples=match.examples)
             for name, layer in self.ladder.layers.items()
             if (match := next(filter(None, map(by_source.get, layer.sources)), None))
         ]

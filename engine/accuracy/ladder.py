@@ -1,11 +1,26 @@
-"""The order in which a layer is promoted: from a quantized format to 16 bits, if those were asked for, to float32."""
+"""The rungs by which a layer is promoted.
+
+    a quantized format -> 16 bits, if those were asked for -> 16-bit weights with float32 data -> float32
+
+A rung is named by its dtype, but for `WIDE_DATA`.
+"""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
+from engine.description import RaisedLayer
 from engine.ir.dtypes import FLOAT32, HALVES
 from engine.ir.graph import Graph, Layer
 from engine.ir.precision import in_float32, is_lowered, weight_slot
+from engine.passes.lower import stored_weight_slots
+
+WIDE_DATA = "wide data"
+
+
+def rung_of(raised: RaisedLayer) -> str:
+    return WIDE_DATA if raised.weight_dtype else raised.dtype
 
 
 class Ladder:
@@ -18,32 +33,71 @@ class Ladder:
     @cached_property
     def quantized_sizes(self) -> dict[str, int]:
         """How many weights each layer has, where they are in a quantized format."""
-        return {
-            name: self.lowered.all_constants[layer.inputs[weight_slot(layer)]].size
-            for name, layer in self.layers.items()
-            if layer.weight_format
-        }
+        return {name: self._size(layer) for name, layer in self.layers.items() if layer.weight_format}
+
+    @cached_property
+    def half_sizes(self) -> dict[str, int]:
+        """The same for the layers whose weights can stay in 16 bits when their data is float32."""
+        return {name: self._size(layer) for name, layer in self._with_wide_data.items()}
 
     def next_wider(self, name: str) -> str:
         """The dtype of the layer's weights after one promotion."""
         layer = self._in_16_bits.get(name) if name in self.quantized_sizes else None
         return layer.reads[weight_slot(layer)] if layer else FLOAT32
 
-    def promote(self, graph: Graph, dtypes: Mapping[str, str], reasons: Mapping[str, str]) -> Graph:
+    def for_wide_data(self, name: str) -> str:
+        """The lowest rung on which the layer's data is float32 and its weights are not quantized."""
+        return WIDE_DATA if name in self._with_wide_data else FLOAT32
+
+    def rounds_data(self, name: str) -> bool:
+        """Whether it does so in 16 bits, once its weights are not quantized."""
+        layer, wide = self._unquantized_form(name), self._with_wide_data.get(name)
+        return wide is None or (wide.reads, wide.writes) != (layer.reads, layer.writes)
+
+    def record(
+        self, name: str, rung: str, reason: str, cost: float | None = None, **more: Any
+    ) -> RaisedLayer:
+        if rung == WIDE_DATA:
+            form = self._with_wide_data[name]
+            rung, more["weight_dtype"] = FLOAT32, form.reads[weight_slot(form)]
+        sources = list(self.layers[name].sources)
+        return RaisedLayer(name=name, sources=sources, reason=reason, cost=cost, dtype=rung, **more)
+
+    def promote(self, graph: Graph, rungs: Mapping[str, str], reasons: Mapping[str, str]) -> Graph:
         """`graph` is the lowered one, or a part of it."""
 
         def promoted(layer: Layer) -> Layer:
-            if layer.name not in dtypes:
+            if (rung := rungs.get(layer.name)) is None:
                 return layer
-            form = in_float32(layer) if dtypes[layer.name] == FLOAT32 else self._in_16_bits[layer.name]
+            if rung == FLOAT32:
+                form = in_float32(layer)
+            else:
+                form = (self._with_wide_data if rung == WIDE_DATA else self._in_16_bits)[layer.name]
             return form.because(reasons[layer.name]) if layer.name in reasons else form
 
         return graph.map_layers(lambda layer, _: promoted(layer))
+
+    def _size(self, layer: Layer) -> int:
+        return self.lowered.all_constants[layer.inputs[weight_slot(layer)]].size
+
+    def _unquantized_form(self, name: str) -> Layer:
+        return self._in_16_bits.get(name, self.layers[name])
 
     @cached_property
     def _in_16_bits(self) -> dict[str, Layer]:
         return {
             layer.name: layer
-            for layer in self._unquantized().all_layers
+            for layer in (self._unquantized().all_layers if self.quantized_sizes else ())
             if layer.name in self.quantized_sizes and layer.reads[weight_slot(layer)] in HALVES
         }
+
+    @cached_property
+    def _with_wide_data(self) -> dict[str, Layer]:
+        forms = {}
+        for name, graph in ((each.name, graph) for each, graph in self.lowered.walk() if is_lowered(each)):
+            layer = self._unquantized_form(name)
+            slots = stored_weight_slots(layer, graph)
+            if slots and all(layer.reads[slot] in HALVES for slot in slots):
+                reads = (layer.reads[at] if at in slots else wide for at, wide in enumerate(layer.wide_reads))
+                forms[name] = replace(in_float32(layer), reads=tuple(reads))
+        return forms

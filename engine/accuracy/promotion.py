@@ -7,7 +7,7 @@ from functools import partial
 
 from engine.accuracy.baseline import Baseline, Trial
 from engine.accuracy.budget import Budget
-from engine.accuracy.ladder import Ladder
+from engine.accuracy.ladder import WIDE_DATA, Ladder
 from engine.accuracy.search import Costs, search
 from engine.accuracy.segments import Form, Promoted, Segment, Trials
 from engine.ir.dtypes import FLOAT32
@@ -18,7 +18,7 @@ _SHARE_OF_THE_ERROR = 0.5
 
 @dataclass(frozen=True)
 class Promotion:
-    dtype: str
+    rung: str
     cost: float | None
     """The error with this layer alone left as it was."""
 
@@ -71,7 +71,8 @@ def choose_promotions(
     """What to promote beyond `kept`, so that the budget's usage is within `allowance`.
 
     An int8 layer errs far more than a 16-bit one. So the 16-bit network is settled first, as if it had no int8,
-    and then the rest of the budget goes to the layers that save the most in int8.
+    and then the rest of the budget goes to the layers that save the most in int8. In the same way, 16-bit weights
+    are settled with all data in float32, and only then is it asked which data may have 16 bits.
     """
     if ranking.error(kept) < _SHARE_OF_THE_ERROR * deciding.error(kept):
         ranking = deciding
@@ -90,9 +91,25 @@ def choose_promotions(
 
     from_quantized = {name: ladder.next_wider(name) for name in ladder.quantized_sizes if name not in kept}
     unquantized = {**kept, **from_quantized}
-    from_16_bits = {name: FLOAT32 for name in ladder.layers if unquantized.get(name) != FLOAT32}
-    chosen = {name: Promotion(FLOAT32, cost) for name, cost in among(from_16_bits, unquantized, None).items()}
+    chosen: dict[str, Promotion] = {}
+
+    def rungs() -> Promoted:
+        return {name: promotion.rung for name, promotion in chosen.items()}
+
+    in_16_bits = [name for name in ladder.layers if unquantized.get(name) != FLOAT32]
+    if in_16_bits and deciding.usage(unquantized) > allowance:
+        data = {
+            name: ladder.for_wide_data(name)
+            for name in in_16_bits
+            if ladder.rounds_data(name) and kept.get(name) != WIDE_DATA
+        }
+        weights = {name: FLOAT32 for name in in_16_bits if name in ladder.half_sizes}
+        costs = among(weights, {**unquantized, **data}, ladder.half_sizes)
+        chosen = {name: Promotion(FLOAT32, cost) for name, cost in costs.items()}
+        data = {name: rung for name, rung in data.items() if name not in chosen}
+        costs = among(data, {**unquantized, **rungs()}, None)
+        chosen |= {name: Promotion(data[name], cost) for name, cost in costs.items()}
 
     from_quantized = {name: dtype for name, dtype in from_quantized.items() if name not in chosen}
-    costs = among(from_quantized, {**kept, **dict.fromkeys(chosen, FLOAT32)}, savings)
+    costs = among(from_quantized, {**kept, **rungs()}, savings)
     return chosen | {name: Promotion(from_quantized[name], cost) for name, cost in costs.items()}

@@ -21,7 +21,7 @@ from engine.ir.graph import Graph, Layer
 from engine.runtime.plan import Plan
 
 Promoted = Mapping[str, str]
-"""By layer: the dtype that it is promoted to."""
+"""By layer: the rung of the ladder that it is promoted to."""
 Form = tuple[str | None, ...]
 
 _FEWEST_LAYERS, _MOST_SEGMENTS = 16, 96

@@ -12,7 +12,7 @@ from engine.accuracy.budget import Budget
 from engine.accuracy.comparison import relative_error
 from engine.accuracy.coverage import in_unreached_bodies
 from engine.accuracy.holdout import Examples, Split
-from engine.accuracy.ladder import Ladder
+from engine.accuracy.ladder import WIDE_DATA, Ladder, rung_of
 from engine.accuracy.promotion import Evaluator, Promotion, choose_promotions
 from engine.accuracy.randomness import repeating_pins, seeded
 from engine.accuracy.ranges import near_the_limit
@@ -23,7 +23,7 @@ from engine.control import Run
 from engine.description import RaisedLayer
 from engine.errors import BuildFailed, InvalidInput, UnsupportedLayer
 from engine.ir.dtypes import FLOAT32
-from engine.ir.graph import Graph, Layer
+from engine.ir.graph import Graph
 from engine.ir.precision import is_lowered, weight_slot
 from engine.runtime.compiler import Build, Compiler
 from engine.runtime.plan import Plan
@@ -35,6 +35,9 @@ _AIM_WITH_MADE_UP = 0.25
 """A model that exceeds its budget even on made-up inputs is a sensitive one, and real ones may be harder."""
 _LEAST_SHOWN = 0.5
 """Trials that show less than this share of the network's error cannot guide the search."""
+_MOST_ROUNDS = 4
+_MOST_LAYERS_COMPILED_WHOLE = 1000
+"""A search that compiles a larger graph for each trial would take many minutes."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +73,7 @@ class Verifier:
         self._on_trial()
         records = {layer.name: layer for layer in promoted}
         graph = self._ladder.promote(
-            self._lowered, _dtypes(records.values()), {name: layer.reason for name, layer in records.items()}
+            self._lowered, _rungs(records.values()), {name: layer.reason for name, layer in records.items()}
         )
         build = measured = self._compiler.build(graph)
         trial = self._baseline.run(build.plan)
@@ -127,10 +130,15 @@ class Verifier:
             current.measured, self._in_float32, watched.in_baseline(self._baseline), overflowed=overflowed
         )
         unmeasured = [] if current.trial.fault else in_unreached_bodies(current.measured, self._baseline)
-        if found := [_promoted(layer, reason) for layer, reason in (*large, *unmeasured)]:
+        ladder = self._ladder
+        found = [ladder.record(layer.name, ladder.for_wide_data(layer.name), why) for layer, why in large]
+        found += [ladder.record(layer.name, FLOAT32, why) for layer, why in unmeasured]
+        kept = _rungs(current.promoted)
+        if found := [layer for layer in found if kept.get(layer.name) != FLOAT32]:
             current = self.measure(current.promoted + found)
         # The quickest trials come first. Then those examples decide that are furthest over the budget.
-        for attempt, whole in enumerate((False, False, False, True)):
+        is_small = len(self._lowered.layers) <= _MOST_LAYERS_COMPILED_WHOLE
+        for attempt, whole in enumerate([False, False, False] + [True] * is_small):
             if not self._ladder.layers or self.usage(current) <= 1:
                 return current
             examples = max(self.must_hold_on(current), key=partial(self._usage_on, current))
@@ -141,7 +149,27 @@ class Verifier:
             except (BuildFailed, UnsupportedLayer):  # A backend may not take a part of the graph alone.
                 if whole:
                     raise
+        if ladder.half_sizes and self.usage(current) > 1:
+            current = self._with_everything_promoted(current, ladder.for_wide_data)
         return current if self.usage(current) <= 1 else self._with_everything_promoted(current)
+
+    def without_second_copies(self, current: Verified) -> Verified:
+        """Layers that share weights with one that reads them in float32 read that copy too."""
+        placed = current.build.placed
+        reads = [
+            (layer, tensor, dtype)
+            for layer in placed.all_layers
+            for tensor, dtype in zip(layer.inputs, layer.reads, strict=False)
+            if not layer.bodies and tensor in placed.all_constants and placed.all_constants[tensor].size > 1
+        ]
+        wide = {tensor: layer.name for layer, tensor, dtype in reads if dtype == FLOAT32}
+        reason = 'its weights are in float32 for "{}", and a second copy would outgrow the model'
+        found = [
+            self._ladder.record(layer.name, FLOAT32, reason.format(wide[tensor]))
+            for layer, tensor, dtype in reads
+            if dtype != FLOAT32 and tensor in wide and layer.name in self._ladder.layers
+        ]
+        return self.measure(current.promoted + found) if found else current
 
     def _search(self, current: Verified, examples: Examples, segments: list[Segment]) -> Verified:
         ranked = examples.spread(self._split.ranking_count)
@@ -154,9 +182,11 @@ class Verifier:
         if aim == 1 and self._baseline.origin == "synthetic":
             aim = _AIM_WITH_MADE_UP
         seen_count = len(examples if examples == self._split.deciding else self._split.everything)
-        # Promoting a layer can move its neighbours to another backend, and so lower others: look again until done.
-        while (usage := self.usage(current)) > 1:
-            kept = _dtypes(current.promoted)
+        # Promoting a layer can move its neighbours to another backend, and so lower others: look again.
+        for _ in range(_MOST_ROUNDS):
+            if (usage := self.usage(current)) <= 1:
+                break
+            kept = _rungs(current.promoted)
             if len(segments) > 1 or any(layer.bodies for layer in self._lowered.layers):
                 kept |= {
                     layer.name: FLOAT32 for layer in current.build.placed.all_layers if not is_lowered(layer)
@@ -191,30 +221,29 @@ class Verifier:
             return math.inf
         return self._budget.usage(some.in_baseline(self._baseline), some.in_trial(current.trial))
 
-    def _with_everything_promoted(self, current: Verified) -> Verified:
-        kept, reason = _dtypes(current.promoted), f"nothing narrower was found to meet {self._budget}"
+    def _with_everything_promoted(
+        self, current: Verified, rung_for: Callable[[str], str] = lambda name: FLOAT32
+    ) -> Verified:
+        kept, reason = _rungs(current.promoted), f"nothing narrower was found to meet {self._budget}"
         rest = [
-            _promoted(layer, reason, examples=len(self._split.everything))
-            for name, layer in self._ladder.layers.items()
-            if kept.get(name) != FLOAT32
+            self._ladder.record(name, rung_for(name), reason, examples=len(self._split.everything))
+            for name in self._ladder.layers
+            if kept.get(name) not in (FLOAT32, rung_for(name))
         ]
         return self.measure(current.promoted + rest) if rest else current
 
     def _record(self, name: str, promotion: Promotion, examples: int) -> RaisedLayer:
-        layer, cost = self._ladder.layers[name], promotion.cost
+        layer, cost, rung = self._ladder.layers[name], promotion.cost, promotion.rung
         if cost is None:
             reason = f"it was widened with its neighbours to meet {self._budget}"
         elif math.isinf(cost):
             cost = None
             reason = "lowering it alone overflows, or changes an output's shape or makes it not finite"
         else:
-            cause = (
-                f"having it alone in {layer.reads[weight_slot(layer)]}"
-                if promotion.dtype != FLOAT32
-                else "lowering it alone"
-            )
+            cause = {FLOAT32: "lowering it alone", WIDE_DATA: "lowering its data alone"}.get(rung)
+            cause = cause or f"having it alone in {layer.reads[weight_slot(layer)]}"
             reason = f"{cause} costs a relative error of {cost:.3g}, and all layers together must meet {self._budget}"
-        return _promoted(layer, reason, cost=cost, dtype=promotion.dtype, examples=examples)
+        return self._ladder.record(name, rung, reason, cost, examples=examples)
 
     def _cut(self, *, whole: bool) -> list[Segment]:
         def compile_(graph: Graph, promoted: Promoted) -> Plan:
@@ -234,9 +263,5 @@ class Verifier:
         )
 
 
-def _promoted(layer: Layer, reason: str, cost: float | None = None, **more: Any) -> RaisedLayer:
-    return RaisedLayer(name=layer.name, sources=list(layer.sources), reason=reason, cost=cost, **more)
-
-
-def _dtypes(promoted: Iterable[RaisedLayer]) -> dict[str, str]:
-    return {layer.name: layer.dtype for layer in promoted}
+def _rungs(promoted: Iterable[RaisedLayer]) -> dict[str, str]:
+    return {layer.name: rung_of(layer) for layer in promoted}

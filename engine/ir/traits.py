@@ -60,6 +60,8 @@ POOLS = _kinds("AveragePool LpPool MaxPool")
 GLOBAL_POOLS = _kinds("GlobalAveragePool GlobalLpPool GlobalMaxPool")
 CONTROL_FLOW = _kinds("If Loop Scan")
 RECURRENT = _kinds("GRU LSTM RNN")
+WEIGHT_INPUTS = dict.fromkeys((*WEIGHTED, "ConvTranspose"), (1,)) | dict.fromkeys(RECURRENT, (1, 2))
+"""The inputs that hold a layer's matrices or filters."""
 RANDOM = _kinds("Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike")
 QUANTIZERS = _kinds("DequantizeLinear DynamicQuantizeLinear QLinearConv QLinearMatMul QuantizeLinear")
 FUSED = frozenset(OWN_OPERATORS)

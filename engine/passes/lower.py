@@ -121,11 +121,17 @@ def _lower_product(layer: Layer, graph: Graph, target: str) -> Layer:
 
 
 def _lower_weights(layer: Layer, graph: Graph, target: str) -> Layer:
-    if layer.kind in traits.WEIGHTED:
-        if layer.inputs[WEIGHTS] in graph.constants:
-            return _reading(layer, target, WEIGHTS)
+    if slots := stored_weight_slots(layer, graph):
+        return _reading(layer, target, *slots)
+    if layer.kind in traits.WEIGHT_INPUTS:
         return layer.because("its weights arrive at run time, so they are not stored")
-    return _reading(layer, target, 0) if is_embedding(layer, graph) else layer
+    return layer
+
+
+def stored_weight_slots(layer: Layer, graph: Graph) -> tuple[int, ...]:
+    """The inputs that a kernel can read in 16 bits while its data is float32."""
+    slots = (0,) if is_embedding(layer, graph) else traits.WEIGHT_INPUTS.get(layer.kind, ())
+    return slots if all(layer.input(slot) in graph.constants for slot in slots) else ()
 
 
 def is_embedding(layer: Layer, graph: Graph) -> bool:

@@ -1,5 +1,6 @@
 """Warns when a build lowered little or nothing of what was asked, and says why."""
 
+import re
 from collections import Counter
 
 from engine.ir import dtypes
@@ -8,6 +9,8 @@ from engine.ir.graph import Graph, Layer
 from engine.ir.precision import Lowering
 
 _LITTLE = 1 / 3
+_PARTICULARS = re.compile(r'"[^"]*"|\b\d[\d.e+-]*')
+"""Names and figures, by which the reasons of one cause differ from layer to layer."""
 _QUANTIZED_DTYPES = {each.dtype for each in QUANTIZED_FORMATS.values()}
 
 
@@ -17,7 +20,7 @@ def explain_shortfall(placed: Graph, asked: Lowering) -> list[str]:
 
 def _shortfall(placed: Graph, asked: str) -> str | None:
     lowered, left = 0, Counter[str]()
-    examples: dict[str, Layer] = {}
+    examples: dict[str, tuple[Layer, str]] = {}
     for layer in placed.layers:
         for tensor, dtype in zip(layer.inputs, layer.reads, strict=True):
             weights, is_quantized = placed.constants.get(tensor), dtype in _QUANTIZED_DTYPES
@@ -27,8 +30,9 @@ def _shortfall(placed: Graph, asked: str) -> str | None:
                 lowered += weights.size
             else:
                 reason = _why(layer, dtype)
-                left[reason] += weights.size
-                examples.setdefault(reason, layer)
+                cause = _PARTICULARS.sub("", reason)
+                left[cause] += weights.size
+                examples.setdefault(cause, (layer, reason))
     if not left:
         if lowered or any(asked in layer.dtypes for layer in placed.layers):
             return None
@@ -37,9 +41,10 @@ def _shortfall(placed: Graph, asked: str) -> str | None:
     share = lowered / (lowered + left.total())
     if share >= _LITTLE:
         return None
-    [(reason, _)] = left.most_common(1)
+    [(cause, _)] = left.most_common(1)
+    layer, reason = examples[cause]
     amount = f"only {share:.0%} of the weights were" if lowered else "none of the weights were"
-    return f'{amount} lowered to {asked}. The main cause, as in layer "{examples[reason].name}": {reason}.'
+    return f'{amount} lowered to {asked}. The main cause, as in layer "{layer.name}": {reason}.'
 
 
 def _why(layer: Layer, dtype: str) -> str:

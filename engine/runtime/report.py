@@ -64,11 +64,15 @@ def summarize(source: Graph, final: Graph, layers: list[LayerInfo]) -> Summary:
     stored = _bytes_by_dtype(weights)
     return Summary(
         partitions=len({layer.partition for layer in layers}),
-        weight_bytes_before=_bytes_by_dtype(_weights(source)).total(),
+        weight_bytes_before=weight_bytes(source),
         weight_bytes_after=stored.total(),
         weight_bytes_by_dtype=dict(stored),
         precision=_precision(weights),
     )
+
+
+def weight_bytes(graph: Graph) -> int:
+    return _bytes_by_dtype(_weights(graph)).total()
 
 
 def _data_dtype(layer: Layer, graph: Graph) -> str | None:

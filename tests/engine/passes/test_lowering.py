@@ -76,7 +76,7 @@ def test_a_constant_needed_in_two_dtypes_exists_in_both_and_float32_gets_the_ori
     model, values = Model(), normal(64)
     x, shared = model.input("x", [64]), model.constant(values)
     proto = model.build(model.Mul(x, shared, name="narrow"), model.Mul(x, shared, name="wide"))
-    network = optimize(proto, Options(**FP16, pin_backends={"wide": "CpuOrt"}, backends=["CpuAcc"]))
+    network = optimize(proto, literal(**FP16, pin_backends={"wide": "CpuOrt"}, backends=["CpuAcc"]))
     outputs = network.run({"x": np.ones(64)})
     assert network.summary.weight_bytes_by_dtype == {"float16": 128, "float32": 256}
     np.testing.assert_array_equal(outputs["wide.out"], values)
