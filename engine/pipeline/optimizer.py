@@ -37,6 +37,9 @@ from engine.runtime.host import default_threads
 from engine.runtime.reach import nan_sources, steers_by_rounded_values
 from engine.runtime.report import summarize
 from engine.saving import Parts
+from engine.workers import heap
+
+_LARGE_MODEL_BYTES = 1 << 30
 
 
 def optimize(
@@ -66,6 +69,8 @@ def optimize(
 
     report("import", 0.0)
     source = import_model(model, limits or ModelLimits(), edition)
+    if sum(array.nbytes for array in source.constants.values()) > _LARGE_MODEL_BYTES:
+        heap.return_large_blocks_at_once()
     task, about_task = extend(source, text, options, edition)
     feeds = [] if task else check_samples(source, read_samples(samples, source.inputs, None))
     source = task.graph if task else source

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from engine.control import Run
+from engine.control import Run, string_sizes
 from engine.errors import InvalidInput, TooLarge
 from engine.ir import dtypes
 from engine.ir.control_flow import BODY, branch_for, carried_count, result_shape
@@ -166,6 +166,7 @@ class _Stacks:
             entries.append(value)
             if self._bytes_left is not None:
                 self._bytes_left -= 2 * value.nbytes + _BYTES_PER_ARRAY  # Stacking copies it.
+                self._bytes_left -= int(string_sizes(value).sum()) if value.dtype == object else 0
                 if self._bytes_left < 0:
                     raise TooLarge(f'layer "{self._layer}": the run needs more memory than its limit allows.')
 

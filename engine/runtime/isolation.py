@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from engine.backends import backend_class
+from engine.backends import backend_class, backend_ids
 from engine.backends.base import Executable
 from engine.control import Run, RunControl
 from engine.description import LayerInfo
@@ -20,7 +20,7 @@ from engine.options import Placement
 from engine.runtime.archive import Archive
 from engine.runtime.measurements import Measurer
 from engine.runtime.plan import Plan, Stage, stage_loader
-from engine.workers import Worker
+from engine.workers import Worker, heap
 from engine.workers.child import Hosted
 
 _SPARE_BYTES = 16 << 20
@@ -86,6 +86,8 @@ def _host(make_target: Callable[..., Callable[[Any, Run], Any]], *files: int) ->
         try:
             results = target(subject, run)
         except InvalidInput as error:  # The findings say whether lowering may have caused it.
+            if heap.is_nearly_full():  # Some of ONNX Runtime's operators call that an index out of range.
+                raise MemoryError from None
             refusal = str(error)
         return results, refusal, run.overflows, run.nans, dict(run.draws), measurer and measurer.found
 
@@ -132,7 +134,7 @@ def load_isolated(
 
 def isolated_float32_plan(graph: Archive, placement: Placement, threads: int, weight_bytes: int) -> Plan:
     """Compiled in its worker, since any backend may be given its layers."""
-    imports = ["engine.runtime.compiler", *_modules(["CpuOrt"])]
+    imports = ["engine.runtime.compiler", *_modules(backend_ids(lambda backend: backend.is_general)[:1])]
     make = partial(_compile_float32, placement, threads)
     return IsolatedPlan(Boundary(make, imports, threads, weight_bytes, graph))
 

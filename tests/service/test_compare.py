@@ -86,8 +86,9 @@ def test_a_mixture_wins_a_budget_that_int8_just_misses(server):
     random = np.random.default_rng(1)
     weights = random.standard_normal((4, 128, 128)).astype(np.float32)
     model = models.model_of(
-        [node("MatMul", [f"x{index}", f"w{index}"], [f"x{index + 1}"]) for index in range(4)],
-        *([tensor(name, FLOAT, ["batch", 128])] for name in ("x0", "x4")),
+        [node("MatMul", [f"x{index}", f"w{index}"], [f"x{index + 1}"]) for index in range(4)]
+        + [node("Identity", ["x4"], ["embedding"])],
+        *([tensor(name, FLOAT, ["batch", 128])] for name in ("x0", "embedding")),
         **{f"w{index}": its for index, its in enumerate(weights)},
     )
     seen, unseen = random.standard_normal((2, 64, 128)).astype(np.float32)
@@ -100,7 +101,7 @@ def test_a_mixture_wins_a_budget_that_int8_just_misses(server):
     dtypes = {layer.weight_dtype for layer in found.winner.layers if layer.weight_dtype}
     assert found.best.endswith("mixture")
     assert dtypes in ({"int8", "float16"}, {"int8", "bfloat16"})
-    answer = server.client.infer(found.winner.network_id, {"x0": unseen}).outputs["x4"]
+    answer = server.client.infer(found.winner.network_id, {"x0": unseen}).outputs["embedding"]
     assert models.relative_error(answer, np.linalg.multi_dot([unseen, *weights])) < 1.1 * budget
 
 

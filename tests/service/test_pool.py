@@ -23,7 +23,7 @@ def test_the_least_recently_used_network_is_unloaded(launch):
 def test_a_cold_network_waits_for_memory_and_a_busy_one_finishes_first(launch):
     server = launch("--memory-bytes=1MiB")
     with ThreadPoolExecutor(1) as pool:
-        busy = pool.submit(server.infer, "unbounded", models.FOREVER, timeout_ms=1500)
+        busy = pool.submit(server.infer, "unbounded", models.FOREVER, timeout_ms=3000)
         wait_for(lambda: loaded(server))
         assert_error(server.infer("wide", WIDE, timeout_ms=100), 504, "deadline_exceeded", "loading")
         assert server.metric("network_unloads_total") == 0

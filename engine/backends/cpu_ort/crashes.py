@@ -1,4 +1,4 @@
-"""Keeps ONNX Runtime from the inputs that are known to crash it. A worker contains those that are not known."""
+"""Keeps ONNX Runtime from the inputs that it is known to fail on. A worker contains those that are not known."""
 
 import itertools
 from typing import Any
@@ -10,7 +10,7 @@ from onnx import TensorProto, helper, numpy_helper
 from engine.backends.cpu_ort.session import EMPTY_INPUT
 from engine.ir import traits
 from engine.ir.graph import Graph
-from engine.onnx_io.protos import nested_graphs
+from engine.onnx_io.protos import nested_graphs, subgraphs
 
 _FIRST_OPSET = 11  # With Where, and with Equal for every integer.
 
@@ -36,6 +36,12 @@ def avert_known_crashes(model: onnx.ModelProto, graph: Graph, owners: dict[str, 
                 divisor = graph.constants.get(node.input[1])
                 if kind.dtype in ("int32", "int64") and (divisor is None or (divisor == -1).any()):
                     guard.without_minus_one(node, kind.dtype)
+            elif node.op_type == "Loop":
+                for slot in range(len(node.input) - 2, len(node.output)):
+                    if (kind := types.get(node.output[slot])) and kind.dtype == "string":
+                        _Guard(f"narrowcast.guard{next(numbers)}").copy_output(
+                            next(iter(subgraphs(node))), 1 + slot
+                        )
             for added in reversed(guard.nodes):
                 body.node.insert(position, added)
                 owners[added.name] = owners.get(node.name, node.name)
@@ -67,6 +73,12 @@ class _Guard:
         one = self._constant(1, dtype)
         sign = self._add("Where", self._add("Equal", divisor, self._constant(-1, dtype)), divisor, one)
         node.input[:] = [self._add("Mul", dividend, sign), self._add("Mul", divisor, sign)]
+
+    def copy_output(self, body: onnx.GraphProto, slot: int) -> None:
+        """A Loop moves strings out of what its trips give, which empties any that a later trip gives again."""
+        output = body.output[slot]
+        output.name = self._add("Where", self._constant(True, "bool"), output.name, output.name)
+        body.node.extend(self.nodes)
 
     def _constant(self, value: Any, dtype: str = "int64") -> str:
         return self._add("Constant", value=numpy_helper.from_array(np.array(value, dtype)))

@@ -49,7 +49,7 @@ class OwnOperator:
     compute: Callable[..., Array]
     """Its definition, which every kernel is tested against: of the attributes, then the inputs, never 16-bit."""
     write: Callable[[NodeWriter, Layer], object]
-    """Spells it in standard ONNX, for an export and for `CpuOrt`. The last node gives the result."""
+    """Spells it in standard ONNX, for an export and for ONNX Runtime. The last node gives the result."""
     mixes: Callable[[Mixing[Any], Layer], Any]
     standard_since: float = math.inf
     """The opset from which ONNX has it too."""

@@ -121,7 +121,11 @@ def test_repeated_text_meets_the_memory_limit(name, backend):
         with pytest.raises(engine.TooLarge, match="needs more memory"):
             network.execute(large, control=RunControl(LIMIT), profile=profile)
         result = network.execute(small, control=RunControl(LIMIT), profile=profile)
-        assert only(result.outputs).tolist() == only(onnx_runtime(proto, small)).tolist()
+        # ONNX Runtime alone leaves all but the first of those empty.
+        expected = (
+            np.tile(small["text"], (3, 1)) if name == "Loop that emits" else only(onnx_runtime(proto, small))
+        )
+        assert only(result.outputs).tolist() == expected.tolist()
 
 
 @pytest.mark.parametrize("opset", [7, 9, 11])
