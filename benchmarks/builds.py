@@ -1,10 +1,13 @@
-"""What a verified build costs: MiniLM's time and peak memory, and how time grows with the number of nodes."""
+"""What a verified build costs: time and peak memory, and how time grows with the number of nodes."""
 
+import argparse
 import resource
 import statistics
+import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -19,10 +22,38 @@ PRECISIONS = {
 }
 
 
-def build_minilm(precision: str) -> tuple[float, float]:
+def build(model: Path, precision: str) -> tuple[float, float]:
+    """Seconds, and megabytes at the peak."""
     start = time.perf_counter()
-    engine.optimize(zoo.path_of("minilm"), PRECISIONS[precision])
+    with tempfile.TemporaryDirectory() as folder:
+        engine.optimize(model, PRECISIONS[precision]).save(folder)
     return time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
+
+
+def write_wide_stack(path: Path, megabytes: int) -> None:
+    """Products of 2,048 x 2,048, with their weights in a side file."""
+    random, graph, x, width = np.random.default_rng(0), onnx.GraphProto(name="wide"), "x", 2048
+    with path.with_suffix(".data").open("wb") as file:
+        while file.tell() < megabytes * 1e6:
+            weights = graph.initializer.add(
+                name=f"w{file.tell()}", data_type=onnx.TensorProto.FLOAT, dims=[width] * 2
+            )
+            weights.data_location = onnx.TensorProto.EXTERNAL
+            for key, value in {
+                "location": Path(file.name).name,
+                "offset": file.tell(),
+                "length": 4 * width**2,
+            }.items():
+                weights.external_data.add(key=key, value=str(value))
+            file.write((random.standard_normal((width, width), np.float32) / np.float32(width**0.5)).data)
+            graph.node.append(helper.make_node("MatMul", [x, weights.name], [f"{weights.name}.product"]))
+            graph.node.append(
+                helper.make_node("Tanh", [f"{weights.name}.product"], [x := f"{weights.name}.out"])
+            )
+    graph.input.append(helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, ["rows", width]))
+    graph.output.append(onnx.ValueInfoProto(name=x))
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+    path.write_bytes(model.SerializeToString())
 
 
 def residual_stack(nodes: int) -> onnx.ModelProto:
@@ -42,11 +73,17 @@ def residual_stack(nodes: int) -> onnx.ModelProto:
 
 
 def main() -> None:
-    zoo.path_of("minilm")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--large", type=int, default=2400, help="megabytes of the large model")
+    size, minilm = parser.parse_args().large, zoo.path_of("minilm")
     with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
         for precision in PRECISIONS:
-            seconds, megabytes = pool.submit(build_minilm, precision).result()
+            seconds, megabytes = pool.submit(build, minilm, precision).result()
             print(f"MiniLM in {precision}, imports included: {seconds:.1f} s, {megabytes:.0f} MB at the peak")
+        with tempfile.TemporaryDirectory() as folder:
+            write_wide_stack(large := Path(folder) / "wide.onnx", size)
+            seconds, megabytes = pool.submit(build, large, "fp16").result()
+        print(f"{size:,} MB in fp16: {seconds:.0f} s, and {megabytes / size:.2f} times its size at the peak")
 
     models = {nodes: residual_stack(nodes) for nodes in (500, 5000)}
     times: dict[int, list[float]] = {nodes: [] for nodes in models}

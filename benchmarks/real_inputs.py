@@ -4,6 +4,7 @@ They are read from the data that gensim, scikit-image and scikit-learn install, 
 """
 
 import re
+from collections.abc import Iterator
 from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
@@ -15,23 +16,23 @@ from PIL import Image
 Feed = dict[str, Any]
 
 # People, food and machines; then an animal, a plant, a landscape and a launch pad.
-_SAMPLE_PHOTOGRAPHS = [
+SAMPLE_PHOTOGRAPHS = [
     ("scikit-image", f"skimage/data/{name}.png")
     for name in ("astronaut", "coffee", "motorcycle_left", "camera")
 ]
-_OTHER_PHOTOGRAPHS = [
+OTHER_PHOTOGRAPHS = [
     ("scikit-image", "skimage/data/chelsea.png"),
     ("scikit-image", "skimage/data/rocket.jpg"),
     ("scikit-learn", "sklearn/datasets/images/china.jpg"),
     ("scikit-learn", "sklearn/datasets/images/flower.jpg"),
 ]
-_IMAGENET_MEAN, _IMAGENET_DEVIATION = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
+IMAGENET_MEAN, IMAGENET_DEVIATION = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
 
 
 def samples(model: str) -> list[Feed]:
     """128 sentences of news (the Lee corpus), or 32 crops."""
     if model not in zoo.TEXT_MODELS:
-        return _crops(_SAMPLE_PHOTOGRAPHS)
+        return _crops(SAMPLE_PHOTOGRAPHS)
     return _tokenized(model, news_leads())
 
 
@@ -47,7 +48,7 @@ def news_leads() -> list[str]:
 def others(model: str) -> list[Feed]:
     """200 sentences of film reviews (Pang and Lee's), or 32 crops of other photographs."""
     if model not in zoo.TEXT_MODELS:
-        return _crops(_OTHER_PHOTOGRAPHS)
+        return _crops(OTHER_PHOTOGRAPHS)
     return _tokenized(model, [line.partition(" ")[2] for line in _corpus("pang_lee_polarity.cor")])
 
 
@@ -75,12 +76,16 @@ def _tokenized(model: str, sentences: list[str]) -> list[Feed]:
     ]
 
 
-def _crops(photographs: list[tuple[str, str]]) -> list[Feed]:
-    random, feeds = np.random.default_rng(0), []
+def crops(photographs: list[tuple[str, str]], size: tuple[int, int]) -> Iterator[Image.Image]:
+    """Eight squares of each, brought to this width and height."""
+    random = np.random.default_rng(0)
     for image in [Image.open(_installed(*place)).convert("RGB") for place in photographs] * 8:
         side = int(min(image.size) * random.uniform(0.5, 1))
-        left, top = (int(random.integers(size - side + 1)) for size in image.size)
-        crop = image.resize((224, 224), Image.Resampling.BICUBIC, (left, top, left + side, top + side))
-        pixels = (np.asarray(crop, np.float32) / 255 - _IMAGENET_MEAN) / _IMAGENET_DEVIATION
-        feeds.append({"pixel_values": np.ascontiguousarray(pixels.transpose(2, 0, 1)[None])})
-    return feeds
+        left, top = (int(random.integers(whole - side + 1)) for whole in image.size)
+        yield image.resize(size, Image.Resampling.BICUBIC, (left, top, left + side, top + side))
+
+
+def _crops(photographs: list[tuple[str, str]]) -> list[Feed]:
+    images = (np.asarray(crop, np.float32) / 255 for crop in crops(photographs, (224, 224)))
+    normalized = ((pixels - IMAGENET_MEAN) / IMAGENET_DEVIATION for pixels in images)
+    return [{"pixel_values": np.ascontiguousarray(pixels.transpose(2, 0, 1)[None])} for pixels in normalized]

@@ -11,6 +11,7 @@ import argparse
 import json
 import multiprocessing
 import os
+import shutil
 import socket
 import sys
 import tempfile
@@ -25,6 +26,7 @@ from pathlib import Path
 
 import numpy as np
 import rig
+from huggingface_hub import hf_hub_download
 from onnx import TensorProto, helper, numpy_helper
 
 import engine
@@ -34,17 +36,24 @@ FLOAT, INT64, BOOL, STRING = TensorProto.FLOAT, TensorProto.INT64, TensorProto.B
 node, tensor = helper.make_node, helper.make_tensor_value_info
 BODY_BYTES = 100_000_000
 WORST_RATIO = 3
+TOKENIZERS = {"bert": "google-bert/bert-base-uncased", "xlm-r": "FacebookAI/xlm-roberta-base"}
+# Models of tests/faults, each with a request that does no harm.
+FAULTS: dict[str, dict] = {
+    "lstm-no-batch": {"x": np.ones((2, 1, 16))},
+    "scan-no-trips": {"x": np.ones((2, 4)), "e": np.ones((2, 1, 4))},
+    "least-integer-by-minus-one": {"a": [4], "b": [2]},
+}
 COLUMNS = (
     *("Other client", "Its replies", "Quiet p99, ms", "p99, ms", "Ratio", "Failures"),
     *("Slowest probe, ms", "Peak MB", "MB after"),
 )
 
 
-def model_of(nodes: list, inputs: list, output: object, **constants: object) -> bytes:
+def model_of(nodes: list, inputs: list, output: object, opset: int = 17, **constants: object) -> bytes:
     initializers = [numpy_helper.from_array(np.asarray(value), name) for name, value in constants.items()]
     graph = helper.make_graph(nodes, "harmful", inputs, [output], initializers)
     return helper.make_model(
-        graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8
+        graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=8
     ).SerializeToString()
 
 
@@ -79,6 +88,29 @@ def upload_targets(client: Client) -> None:
         fill = node("ConstantOfShape", ["size"], ["x"], value=numpy_helper.from_array(np.float32([index])))
         model = summed(fill, given=tensor("size", INT64, [1]))
         upload(f"large-{index}", model, {"size": [2]}, backends=["CpuOrt"])
+    for name, feed in FAULTS.items():
+        upload(name, (rig.ROOT / "tests/faults" / f"{name}.onnx").read_bytes(), feed, backends=["CpuOrt"])
+    # In so old an opset, nothing keeps ONNX Runtime from the division that crashes it.
+    a, b, y = (tensor(name, INT64, ["rows"]) for name in "aby")
+    upload(
+        "crash",
+        model_of([node("Div", ["a", "b"], ["y"])], [a, b], y, 9),
+        {"a": [4], "b": [2]},
+        backends=["CpuOrt"],
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        for name, repository in TOKENIZERS.items():
+            client.optimize(tiny_reranker(Path(folder), repository), name=name)
+            client.rerank(name, "a", ["b"])
+
+
+def tiny_reranker(folder: Path, tokenizer_of: str) -> Path:
+    """A real tokenizer before a model that costs nothing."""
+    nodes = [node("Cast", ["input_ids"], ["x"], to=FLOAT), node("ReduceMean", ["x"], ["logits"], axes=[1])]
+    ports = [tensor("input_ids", INT64, ["batch", "seq"])], tensor("logits", FLOAT, ["batch", 1])
+    (folder / "model.onnx").write_bytes(model_of(nodes, *ports))
+    shutil.copyfile(hf_hub_download(tokenizer_of, "tokenizer.json"), folder / "tokenizer.json")
+    return folder
 
 
 def request(network: str, inputs: dict, **fields: object) -> bytes:
@@ -125,6 +157,21 @@ def large_runs(address: str) -> int:
     return max(post(address, request(f"large-{index}", {"size": [110_000_000]})) for index in range(4))
 
 
+def send_fault(address: str, name: str) -> int:
+    case = json.loads((rig.ROOT / "tests/faults" / f"{name}.json").read_text())
+    return post(address, request(name, case["requests"][0]["inputs"]))
+
+
+def rerank(address: str, model: str, documents: list, **fields: object) -> int:
+    body = {"model": model, "query": "a", "documents": documents, **fields}
+    return post(address, json.dumps(body).encode(), "/v2/rerank")
+
+
+def reload_tokenizer(address: str) -> int:
+    post(address, b"", "/v2/repository/models/xlm-r/unload")
+    return rerank(address, "xlm-r", ["b"])
+
+
 ROWS: dict[str, Callable[[str], object]] = {
     "30 clients hang up": hang_up,
     "100 MB with a NaN, /infer": partial(send_json, nested=False, protocol=False),
@@ -137,6 +184,16 @@ ROWS: dict[str, Callable[[str], object]] = {
     "Large runs on four networks": large_runs,
     "An unknown field": partial(post, body=request("sum", {}, remarks="")),
     "An endless empty Loop": partial(post, body=request("empty-loop", {"trips": 2**62}, timeout_ms=1000)),
+    **{name: partial(send_fault, name=name) for name in FAULTS},
+    "A crash of the worker": partial(post, body=request("crash", {"a": [-(2**63)], "b": [-1]})),
+    "Spaces, then dots": partial(rerank, model="bert", documents=[" " * 2_000_000 + "." * 6_000_000]),
+    "Eight 1 MB texts that time out": partial(
+        rerank, model="xlm-r", documents=["ab" * 500_000] * 8, timeout_ms=20
+    ),
+    "Documents with long lists, returned": partial(
+        rerank, model="bert", documents=[{"text": "b", "numbers": [0.5] * 400_000}], return_documents=True
+    ),
+    "Loading XLM-R's tokenizer": reload_tokenizer,
 }
 
 
@@ -176,7 +233,7 @@ class Observer:
             if len(latencies) % 5 == 0:
                 failures += failed("GET", "/health/live")
                 slowest_probe = max(slowest_probe, (time.perf_counter() - answered) * 1000)
-                peak = max(peak, self.server.process.memory_info().rss)
+                peak = max(peak, self.server.resident_bytes())
         connection.close()
         return latencies, failures, slowest_probe, peak
 
@@ -211,7 +268,7 @@ def main() -> None:
         print(f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|")
         before, missed = observer.quiet(arguments.seconds / 2), []
         for row in (row for row in ROWS if any(text in row for text in arguments.rows)):
-            resident = server.process.memory_info().rss
+            resident = server.resident_bytes()
             harming = other_client.apply_async(
                 harm, (row, server.url.removeprefix("http://"), arguments.seconds)
             )
@@ -222,7 +279,7 @@ def main() -> None:
             replies = ", ".join(f"{count} x {status}" for status, count in harming.get().items())
             print(
                 f"| {row} | {replies} | {quiet:.1f} | {loud:.1f} | {loud / quiet:.1f} | {failures} | {probe:.0f} "
-                f"| {(peak - resident) / 1e6:+.0f} | {(server.process.memory_info().rss - resident) / 1e6:+.0f} |",
+                f"| {(peak - resident) / 1e6:+.0f} | {(server.resident_bytes() - resident) / 1e6:+.0f} |",
                 flush=True,
             )
             before = after

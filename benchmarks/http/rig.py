@@ -27,6 +27,14 @@ class Running:
     url: str
     process: psutil.Process
 
+    def resident_bytes(self) -> int:
+        """With what its workers and tokenizers do not share with it."""
+        total = self.process.memory_info().rss
+        for child in self.process.children(recursive=True):
+            with suppress(psutil.Error):
+                total += (use := child.memory_info()).rss - use.shared
+        return total
+
 
 @dataclass(frozen=True)
 class Load:
