@@ -26,8 +26,7 @@ SENTENCES = [
 
 
 def search(client: Client, query: str) -> None:
-    options = {"reduce_fp32_to_bf16": True, "pooling": "mean"}
-    network = client.optimize(MODEL, options, name=NAME)
+    network = client.optimize(MODEL, {"reduce_fp32_to_bf16": True}, name=NAME)
     before, after = network.summary.weight_bytes_before, network.summary.weight_bytes_after
     print(
         f"weights {before / 1e6:.0f} MB -> {after / 1e6:.0f} MB, error {network.accuracy.relative_error:.2g}"

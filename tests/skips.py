@@ -5,6 +5,8 @@ import pytest
 EXPECTED = (
     "it needs CUDA",
     "the folder of public models is absent",
+    # It imports torchvision, whose published build does not load beside a CPU build of PyTorch.
+    "it needs timm",
     "this CPU has one instruction set",
     # A container or a sandboxed kernel may withhold these, even from root.
     "the replay needs root and namespaces",

@@ -14,7 +14,9 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 README = (ROOT / "README.md").read_text()
-START, UPLOAD, REQUESTS = re.findall(r"```sh\n(.*?)```", README, re.DOTALL)
+START, REQUESTS = re.findall(r"```sh\n(.*?)```", README, re.DOTALL)
+
+pytestmark = pytest.mark.slow
 
 
 def wait_until_ready(server, port):
@@ -53,10 +55,8 @@ def run(tmp_path_factory):
             server.terminate()
 
 
-@pytest.mark.slow
 def test_the_text_example_ends_in_the_numbers_that_it_shows(run):
     script, shown = re.search(r"```python\n(.*?)# (\[.*?\])\n```", README, re.DOTALL).groups()
-    run("sh", "-ec", UPLOAD)
     assert json.loads(run(sys.executable, "-c", script)) == pytest.approx(json.loads(shown), abs=1e-3)
 
 

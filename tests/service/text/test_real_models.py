@@ -186,6 +186,8 @@ def photographs(tmp_path_factory):
 def test_images_get_the_labels_of_transformers_pipeline(client, photographs, repository):
     import transformers
 
+    if repository.startswith("timm/"):
+        pytest.importorskip("timm", reason="it needs timm")
     network = client.optimize(f"hf://{repository}", FP16, samples=photographs[0].parent)
     assert "fp16" in network.summary.precision
     pipeline = transformers.pipeline(
