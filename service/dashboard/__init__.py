@@ -16,7 +16,9 @@ _FILES = {
 }
 _HEADERS = {
     # Names come from uploaded models, so the browser is told to run and fetch nothing but these files.
-    "content-security-policy": "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+    "content-security-policy": (
+        "default-src 'self'; img-src 'self' data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+    ),
     "cache-control": "no-cache",  # Or an upgrade could mix old and new modules.
 }
 

@@ -29,9 +29,16 @@ def read_arrays(file: IO[bytes], label: str) -> Arrays:
     file.seek(0)
     try:
         loaded = np.load(file, allow_pickle=False)
-        return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
+        if isinstance(loaded, np.ndarray):
+            return loaded
+        arrays = dict(loaded)
     except Exception as error:  # NumPy lets through whatever zipfile, zlib and tokenize raise.
         raise InvalidInput(f"{label} is not a readable NumPy file: {error!s:.200}") from None
+    if others := [name for name, value in arrays.items() if not isinstance(value, np.ndarray)]:
+        raise InvalidInput(
+            f"{label} is a zip, whose {quoted(others[0])} is no NumPy array. Send its files unzipped."
+        )
+    return arrays
 
 
 def read_bounded(content: bytes, label: str, most_bytes: int) -> Arrays:

@@ -9,13 +9,12 @@ from numpy.testing import assert_allclose
 from playwright.sync_api import expect
 
 from tests.dashboard.models import HOSTILE_FILE, HOSTILE_OUTPUT, deep, hostile
-from tests.dashboard.pages import IRIS, cells, choose, figure, file, press, region, run, stored
+from tests.dashboard.pages import IRIS, PHONE, cells, choose, figure, file, press, region, run, stored
+from tests.engine.importers.tflite import files as tflite
 from tests.service import models
 from tests.service.harness import wait_for
 
 pytestmark = pytest.mark.slow
-
-PHONE = {"viewport": {"width": 360, "height": 700}}
 
 
 def test_upload_see_the_layers_run_a_request_and_watch_the_counters(visit, own_server):
@@ -100,7 +99,7 @@ def test_hostile_names_stay_text_in_the_page_and_in_curl(visit, tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
-def test_a_thousand_layers_can_be_searched_walked_and_timed(visit, server):
+def test_a_thousand_layers_can_be_searched_walked_and_timed_until_an_input_changes(visit, server):
     network = server.client.optimize(deep(), {"reduce_fp32_to_bf16": True, "keep_fp32": ["/block.17/*"]})
     page = visit(f"/#/networks/{network.network_id}", viewport={"width": 1280, "height": 800})
     expect(cells(page)).to_have_count(len(network.layers))
@@ -127,6 +126,11 @@ def test_a_thousand_layers_can_be_searched_walked_and_timed(visit, server):
     expect(rows.locator('[data-label="Time"]')).to_have_text(re.compile(r"[\d.]+\s[µm]s"))
     expect(region(page, "Layer details")).to_contain_text("Time by operator")
 
+    page.locator("textarea").fill(json.dumps([[0] * 16]))
+    expect(rows.locator('[data-label="Time"]')).to_have_count(0)
+    expect(region(page, "Layer details")).not_to_contain_text("Time by operator")
+    expect(page.locator(".map")).to_have_attribute("data-colour", "dtype")
+
 
 def test_the_layers_inside_a_loop_stand_under_it(visit, server):
     network = server.client.optimize(models.unbounded(), samples={"steps": 3, "size": [2]})
@@ -144,6 +148,30 @@ def test_two_networks_side_by_side(visit, server, dense):
     expect(figure(page, "Latency")).to_have_text([re.compile(r"[\d.]+\s[µm]s")] * 2)
     differences = region(page, "Layers that differ").locator("tbody tr")
     expect(differences).to_have_text([re.compile(r"fcFullyConnected\w+bfloat16\w+float32")])
+
+
+def test_a_float_file_and_its_quantized_one_each_get_their_own_input(visit, server):
+    def upload(name, dtype, width=7, **grid):
+        model = tflite.Model()
+        given = model.input(np.zeros((1, width), dtype), name=name, **grid)
+        real = model.op("DEQUANTIZE", given) if grid else given
+        return server.client.optimize(
+            bytes(model.returns(model.op("TANH", real))), samples=model.feed if grid else ()
+        )
+
+    unrelated = upload("pixels", np.float32, width=9)
+    real, quantized = upload("pixels", np.float32), upload("bytes", np.int8, scale=0.5, zero_point=-3)
+    page = visit(f"/#/networks/{unrelated.network_id}")
+    page.locator("textarea").wait_for()
+    expect(page.get_by_role("link", name="Side by side")).to_have_count(0)
+
+    sent = {}
+    page.on("request", lambda its: its.url.endswith("/infer") and sent.update(its.post_data_json["inputs"]))
+    page.goto(f"{server.url}/#/networks/{real.network_id}")
+    page.get_by_role("link", name="Side by side").click()
+    expect(figure(page, "Latency")).to_have_text([re.compile(r"[\d.]+\s[µm]s")] * 2)
+    assert page.url.endswith(quantized.network_id)
+    assert sent == {"bytes": [[0] * 7], "pixels": [[1.5] * 7]}
 
 
 def test_numpy_files_are_read_exactly(visit, server):

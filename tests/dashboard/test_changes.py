@@ -10,7 +10,7 @@ from onnx import TensorProto
 from playwright.sync_api import expect
 
 from service.client import Client
-from tests.dashboard.pages import IRIS, figure, press, region, run
+from tests.dashboard.pages import IRIS, figure, heading, press, region, run, stored, until
 from tests.service import models
 
 pytestmark = pytest.mark.slow
@@ -47,6 +47,44 @@ def test_names_and_versions_are_all_shown_and_a_refused_delete_changes_nothing(v
     press(page.get_by_role("dialog"), "Delete")
     expect(page.get_by_role("heading", level=1)).to_have_text("Networks")
     assert new.network_id not in {entry.network_id for entry in client.networks()}
+
+
+def test_retiring_warns_of_the_last_version_even_if_the_other_went_meanwhile(visit, server):
+    for seed in (22, 23):
+        server.client.optimize(models.dense(seed=seed), name="pair")
+    page = visit("/#/networks/pair")
+    dialog = page.get_by_role("dialog")
+    press(page, "Retire pair:2")
+    expect(dialog).to_contain_text("then go to pair:1")
+    server.client.delete("pair:1")
+    press(dialog, "Retire")
+    expect(dialog.get_by_role("alert")).to_contain_text("nothing was done")
+    expect(dialog).to_contain_text("last version of pair")
+    assert server.client.network("pair").version == 2
+
+    press(dialog, "Cancel")
+    press(page, "Retire pair:2")  # The page behind it still lists both.
+    expect(dialog).to_contain_text("last version of pair")
+
+
+def test_delete_says_where_requests_will_go_and_cannot_seem_to_be_cancelled(visit, server):
+    old, new = (server.client.optimize(models.dense(seed=seed), name="going") for seed in (24, 25))
+    page, held = visit("/#/networks/going"), []
+    dialog = page.get_by_role("dialog")
+    press(page, "Delete…")
+    expect(dialog).to_contain_text("Requests for going then go to going:1")
+
+    page.route(f"**/networks/{new.network_id}?*", lambda route: held.append(route))
+    press(dialog, "Delete")
+    until(page, lambda: held)
+    expect(dialog.get_by_role("button", name="Cancel")).to_be_disabled()
+    for _ in range(2):
+        page.keyboard.press("Escape")
+    expect(dialog).to_be_visible()
+    held[0].continue_()
+    expect(heading(page)).to_have_text("Networks")
+    assert new.network_id not in stored(server)
+    assert server.client.network("going").network_id == old.network_id
 
 
 def test_two_files_of_one_model_stand_side_by_side_with_their_own_precisions(visit, server):
@@ -141,12 +179,12 @@ def test_the_api_explorer_works_as_filled_in_under_a_path_prefix(visit, server):
     page.goto(f"{prefix}/")
     page.get_by_role("link", name="API").click()
 
-    def execute(name, fill=lambda operation: None):
+    def execute(name, fill=lambda operation: None, method="POST"):
         operation = page.locator(f"[id$='-{name}'].opblock")
         operation.locator(".opblock-summary-control").click()
         press(operation, "Try it out")
         fill(operation)
-        with page.expect_response(lambda reply: reply.request.method == "POST") as reply:
+        with page.expect_response(lambda reply: reply.request.method == method) as reply:
             press(operation, "Execute")
         return reply.value
 
@@ -154,4 +192,9 @@ def test_the_api_explorer_works_as_filled_in_under_a_path_prefix(visit, server):
     assert built.status == 201, built.text()
     answer = json.loads(execute("infer").text())
     assert answer["outputs"]["probabilities"]["data"] == pytest.approx([1, 0, 0], abs=0.01)
+    for name in ("get_network", "v2_metadata_version"):  # These have a name in their paths.
+        assert execute(name, method="GET").status == 200
+    deletion = page.locator("[id$='-delete_network'].opblock")
+    deletion.locator(".opblock-summary-control").click()
+    expect(deletion.get_by_placeholder("ref")).to_have_value("")
     assert strays == []

@@ -1,16 +1,18 @@
 """Builds and comparisons: what they show, and that nothing is published unasked."""
 
 import re
+from itertools import combinations
 
 import numpy as np
 import pytest
 from playwright.sync_api import expect
 
-from tests.dashboard.pages import choose, file, press, region, stored
+from tests.dashboard.pages import IRIS, PHONE, choose, file, heading, names, press, region, stored, until
 from tests.service import models
-from tests.service.harness import wait_for
 
 pytestmark = pytest.mark.slow
+
+SIDES = (("left", "right"), ("top", "bottom"))
 
 
 @pytest.fixture
@@ -31,14 +33,6 @@ def visit(visit):
         return page
 
     return open_page
-
-
-def names(server):
-    return {ref for entry in server.client.networks() for ref in entry.refs}
-
-
-def until(page, condition):
-    return wait_for(lambda: page.wait_for_timeout(10) or condition())
 
 
 def test_a_comparison_asks_before_it_publishes_and_goes_with_its_files(visit, server):
@@ -63,6 +57,7 @@ def test_a_comparison_asks_before_it_publishes_and_goes_with_its_files(visit, se
     expect(page.get_by_role("dialog").get_by_label("Name")).to_have_value("winner")
     press(page.get_by_role("dialog"), "Cancel")
 
+    press(page, "Remove old.onnx")
     choose(page, file("new.onnx", models.dense(seed=6)))
     expect(result).to_have_count(0)
     press(page, "Optimize")
@@ -136,22 +131,86 @@ def test_a_failed_poll_does_not_fail_a_build(visit):
     expect(page.get_by_role("heading", level=1)).to_have_text("polled:1")
 
 
-def test_a_file_that_has_no_part_in_the_upload_is_refused_by_name(visit):
-    page = visit("/#/upload", refusals=[422])
-    first = models.dense() + b"layer.0.weight"
-    strangers = ["second.onnx", "rows.CSV", "rows.json", "notes.md", "other.bin"]
-    others = [file(name, b"1") for name in (*strangers, "layer.0.weight", "x.npy")]
-    choose(page, [file("first.onnx", first), *others])
-    expect(page.get_by_role("alert")).to_have_text(
-        [re.compile(f'^"{name}" was left out') for name in strangers]
-    )
-    expect(page.locator(".files .name")).to_have_text(["first.onnx", "layer.0.weight", "x.npy"])
-    assert [its.input_value() for its in page.locator(".files select").all()] == ["model", "data", "samples"]
+def test_enter_asks_or_compares_again_and_only_the_published_row_is_kept(visit, server):
+    before = stored(server)
+    page = visit("/#/upload")
+    dialog, result = page.get_by_role("dialog"), region(page, "Which precision?")
+    choose(page, file("m.onnx", models.dense(seed=8)))
+    page.get_by_label("Name").fill("entered")
+    page.keyboard.press("Enter")
+    expect(dialog).to_contain_text("publish as entered?")
+    press(dialog, "Cancel")
 
-    press(page, "Remove x.npy")
-    choose(page, file("second.onnx", models.dense()))
-    expect(page.locator(".files .name")).to_have_text(["second.onnx"])
-    page.get_by_text("More options").click()
-    page.get_by_label("Keep in float32").fill("max_error")
+    press(page, "Compare precisions")
+    expect(result).to_contain_text("Largest error 0.01")
+    page.get_by_label("Largest error").fill("0.03")
+    page.keyboard.press("Enter")
+    expect(result).to_contain_text("Largest error 0.03")
+    assert stored(server) == before
+
+    press(page, "Publish fp16")
+    press(dialog, "Publish")
+    expect(heading(page)).to_have_text("entered:1")
+    assert stored(server) - before == {server.client.network("entered").network_id}
+
+
+def test_back_from_the_winner_finds_the_comparison_and_a_networks_page_can_publish(visit, server):
+    page = visit("/#/upload")
+    choose(page, file("m.onnx", models.dense(seed=9)))
+    page.get_by_label("Name").fill("later")
+    press(page, "Compare precisions")
+    press(page, "Keep the winner unnamed, and open it")
+    region(page, "Layers").wait_for()
+    page.go_back()
+    expect(region(page, "Which precision?")).to_contain_text("Winner")
+    expect(page.locator(".files .name")).to_have_text(["m.onnx"])
+    expect(page.get_by_label("Name")).to_have_value("later")
+
+    page.go_forward()
+    press(page, "Publish…")
+    page.get_by_role("dialog").get_by_label("Name").fill("named")
+    page.keyboard.press("Enter")
+    expect(heading(page)).to_have_text("named:1")
+    assert page.url.endswith(server.client.network("named").network_id)
+
+
+@pytest.mark.parametrize("reloads", [False, True])
+@pytest.mark.parametrize(
+    ("model", "outcome"),
+    [(models.dense(seed=10), 'The build of "m.onnx" has finished'), (b"hi", 'The build of "m.onnx" failed')],
+    ids=["succeeds", "fails"],
+)
+def test_a_builds_outcome_shows_after_its_page_was_left(visit, model, outcome, reloads):
+    page, held = visit("/#/upload"), []
+    page.route("**/jobs/*", lambda route: held.append(route), times=1)
+    choose(page, file("m.onnx", model))
     press(page, "Optimize")
-    expect(page.get_by_role("alert").last).to_contain_text('"max_error" in “Keep in float32” matches no')
+    until(page, lambda: held)
+    page.get_by_role("link", name="Health").click()
+    expect(heading(page)).to_have_text("Health")
+    page.reload() if reloads else held[0].continue_()
+    expect(page.get_by_role("status", name="Finished work")).to_contain_text(outcome)
+
+
+def test_on_a_phone_the_charts_labels_stay_apart_and_what_fits_is_not_shaded(visit):
+    page = visit("/#/upload", **PHONE)
+    choose(page, IRIS)
+    page.get_by_label("Least top-1 agreement").fill("0.9")
+    press(page, "Compare precisions")
+    plot = region(page, "Which precision?").locator(".plot")
+    expect(plot.locator(".point-label").first).to_have_attribute("style", re.compile("translate"))
+
+    def boxes(selector):
+        return plot.locator(selector).evaluate_all("all => all.map(its => its.getBoundingClientRect())")
+
+    [frame], labels = boxes(":scope"), boxes(".point-label:visible")
+    assert len(labels) == plot.locator(".point").count() > 1
+    for box in labels:
+        assert frame["left"] <= box["left"] < box["right"] <= frame["right"]
+        assert frame["top"] <= box["top"] < box["bottom"] <= frame["bottom"]
+    for a, b in combinations(labels, 2):
+        assert any(p[end] <= q[start] + 0.1 for p, q in ((a, b), (b, a)) for start, end in SIDES)
+
+    [shade], fitting = boxes(".over-budget"), boxes(".point:not([data-over])")
+    assert len(fitting) > 1
+    assert all(box["left"] + box["width"] / 2 <= shade["left"] for box in fitting)

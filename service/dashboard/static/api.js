@@ -76,9 +76,14 @@ async function tensorJson(...request) {
   );
 }
 
+const jsonBody = (value) => ({
+  body: JSON.stringify(value),
+  headers: { "content-type": "application/json" },
+});
 const networkPath = (ref) => `networks/${encodeURIComponent(ref)}`;
 
 export const health = () => json("GET", "health", { patienceMs: HEALTH_PATIENCE_MS });
+export const abilities = () => json("GET", "tasks");
 export const backends = async () => (await json("GET", "backends")).backends;
 export const network = (ref) => json("GET", networkPath(ref));
 export const networkFile = (ref, name) => send("GET", `${networkPath(ref)}/${name}`);
@@ -87,11 +92,19 @@ export const firstSample = (ref) => tensorJson("GET", `${networkPath(ref)}/sampl
 export const madeUpRequest = (ref) => tensorJson("GET", `${networkPath(ref)}/request.json`);
 export const requestFromNumpy = (ref, body) =>
   tensorJson("POST", `${networkPath(ref)}/request.json`, { body });
-export const retire = (version) => send("DELETE", networkPath(version));
+export const post = (path, request, signal) => json("POST", path, { ...jsonBody(request), signal });
+export const chooseFiles = (listing) => post("folders/choice", listing);
+export const publish = (id, naming) => post(`${networkPath(id)}/publish`, naming);
+export const retire = (version, replace) => send("DELETE", `${networkPath(version)}?replace=${replace}`);
 
 /** Retires `versions` with it. If another points to the network, the server changes nothing. */
-export const remove = (id, versions) =>
-  send("DELETE", `${networkPath(id)}?${new URLSearchParams(versions.map((its) => ["retire", its]))}`);
+export function remove(id, versions, replace) {
+  const query = new URLSearchParams([
+    ...versions.map((version) => ["retire", version]),
+    ["replace", replace],
+  ]);
+  return send("DELETE", `${networkPath(id)}?${query}`);
+}
 
 /** Outlives the page, which will not hear the answer. */
 export const cancelOnExit = (jobId) =>

@@ -1,6 +1,7 @@
 // What the list of networks says about names, and about which networks are of one model.
 
 import { nameOf } from "./format.js";
+import { matchPorts } from "./ports.js";
 
 /** A Map from each name to its versions, newest first. The first answers requests for the bare name. */
 export function versionsByName(networks) {
@@ -10,16 +11,19 @@ export function versionsByName(networks) {
   return Map.groupBy(versions, ({ ref }) => nameOf(ref));
 }
 
-const inputNames = ({ inputs }) => JSON.stringify(inputs.map(({ name }) => name).sort());
+/** Whether one request can be put to both, in each one's own names and dtypes. */
+export const takeTheSameRequest = (a, b) => matchPorts(a.inputs, b.inputs) !== null;
 
-/** Whether one request suits both, as it does two files of one model. */
-export const takeTheSameRequest = (a, b) => inputNames(a) === inputNames(b);
-
-/** The other networks that can stand beside `network`, those from its own file first. */
+/** The other networks that take and give what `network` does, the most closely related first. */
 export function companions(network, networks) {
   const others = networks.filter(
-    (its) => its.network_id !== network.network_id && takeTheSameRequest(its, network),
+    (other) =>
+      other.network_id !== network.network_id &&
+      takeTheSameRequest(other, network) &&
+      matchPorts(other.outputs, network.outputs),
   );
-  const isOfItsFile = (its) => its.source_id === network.source_id;
-  return others.sort((a, b) => isOfItsFile(b) - isOfItsFile(a));
+  const inputNames = ({ inputs }) => inputs.map(({ name }) => name).join();
+  const kinship = (other) =>
+    2 * (other.source_id === network.source_id) + (inputNames(other) === inputNames(network));
+  return others.sort((a, b) => kinship(b) - kinship(a));
 }

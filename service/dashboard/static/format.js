@@ -1,28 +1,31 @@
 // Numbers and options in the words that the page uses.
 
+import { abilities } from "./abilities.js";
+
 export const MISSING = "–";
 
-/** What the forms call each option. */
+/** What the forms call each option that is no precision. */
 export const LABELS = {
-  reduce_fp32_to_fp16: "fp16",
-  reduce_fp32_to_bf16: "bf16",
-  reduce_fp32_to_int8: "int8",
-  hybrid_int8: "hybrid",
   max_error: "Largest error",
   min_cosine: "Least cosine",
   min_top1_agreement: "Least top-1 agreement",
   scope: "Scope",
   pooling: "Pooling",
+  max_tokens: "Longest text",
+  prompts: "Prompts",
+  default_prompt: "Default prompt",
+  truncate: "Cut long texts",
   backends: "Backends",
   keep_fp32: "Keep in float32",
   pin_backends: "Pin to backends",
 };
 // Either `option "scope"`, or a bare `max_error` that is no part of a name from the user or the model.
-const OPTIONS = Object.keys(LABELS);
-const OPTION = new RegExp(
-  `option "(${OPTIONS.join("|")})"|(?<![\\w/."])(${OPTIONS.filter((name) => name.includes("_")).join("|")})(?![\\w/"])`,
-  "g",
-);
+const OPTION = /option "(\w+)"|(?<![\w/."])([a-z]+_\w+)(?![\w/"])/g;
+
+const labelOf = (option) =>
+  Object.hasOwn(LABELS, option)
+    ? LABELS[option]
+    : abilities.precisions.find((its) => its.option === option)?.name;
 
 const digits = (value, maximumSignificantDigits) => value.toLocaleString("en", { maximumSignificantDigits });
 
@@ -78,7 +81,12 @@ export const sentence = (text) => text.replace(/^[a-z](?=[a-z]*\s)/, (letter) =>
 
 /** As `sentence`, with each option under the label that the forms give it. */
 export const message = (text) =>
-  sentence(text.replace(OPTION, (_, quoted, bare) => `“${LABELS[quoted ?? bare]}”`));
+  sentence(
+    text.replace(OPTION, (found, quoted, bare) => {
+      const label = labelOf(quoted ?? bare);
+      return label ? `“${label}”` : found;
+    }),
+  );
 
 export const speedup = (ratio) => (ratio == null ? MISSING : `${ratio.toFixed(2)}×`);
 
@@ -90,8 +98,8 @@ export const cosine = (value) =>
 
 /** For a network that this server has not built, and whose weights it therefore does not know. */
 export function askedPrecision(options) {
-  const flags = OPTIONS.filter((name) => options[name] === true);
-  return `asked for ${flags.map((name) => LABELS[name]).join("+") || "no lowering"}`;
+  const asked = abilities.precisions.filter(({ option }) => options[option]);
+  return `asked for ${asked.map(({ name }) => name).join("+") || "no lowering"}`;
 }
 
 export const nameOf = (version) => version.split(":")[0];

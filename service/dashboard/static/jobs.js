@@ -10,15 +10,23 @@ const SMALL_UPLOAD_BYTES = 2 ** 20;
 
 /**
  * `report` is told the stage and its fraction. `signal` stops the work on the server, and this then fails with
- * the code `cancelled`. Work that was too far on to be stopped gives its result.
+ * the code `cancelled`. Work that was too far on to be stopped gives its result. `onBegun` gets the job's id.
  */
-export async function optimize(request, report, signal) {
-  return (await follow(await begin("optimize", request, report, signal), report, signal)).network;
+export async function optimize(request, report, signal, onBegun) {
+  const job = await begin("optimize", request, report, signal);
+  onBegun(job.job_id);
+  return (await follow(job, report, signal)).network;
 }
 
-/** As `optimize`. Only this page could show the result, so the work also stops when the tab closes. */
+/** The network of a build that an earlier page began. */
+export async function resume(jobId) {
+  const job = { job_id: jobId, status: "running" };
+  return (await follow(job, () => {}, new AbortController().signal)).network;
+}
+
+/** As `optimize`. Nothing is stored, and only this tab could show the result, so closing it stops the work. */
 export async function compare(request, report, signal) {
-  const job = await begin("compare", request, report, signal);
+  const job = await begin("compare", { ...request, store: "false" }, report, signal);
   const onExit = () => api.cancelOnExit(job.job_id);
   addEventListener("pagehide", onExit);
   try {
@@ -46,12 +54,18 @@ async function begin(route, { options, ...parts }, report, signal) {
     if (bytes * (1 - sent) > SMALL_UPLOAD_BYTES) upload.abort(new api.ApiError("cancelled.", "cancelled"));
   };
   signal.addEventListener("abort", hangUp, { once: true });
-  return api.json("POST", route, {
-    body,
-    headers: { prefer: "respond-async" },
-    onUpload: files.length ? (fraction) => report("upload", (sent = fraction)) : null,
-    signal: upload.signal,
-  });
+  const askBeforeClosing = (event) => event.preventDefault();
+  addEventListener("beforeunload", askBeforeClosing);
+  try {
+    return await api.json("POST", route, {
+      body,
+      headers: { prefer: "respond-async" },
+      onUpload: files.length ? (fraction) => report("upload", (sent = fraction)) : null,
+      signal: upload.signal,
+    });
+  } finally {
+    removeEventListener("beforeunload", askBeforeClosing);
+  }
 }
 
 async function follow(job, report, signal) {

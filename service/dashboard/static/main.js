@@ -1,6 +1,9 @@
 // The frame around the views: routing, the status light and the theme.
 
+import { abilities } from "./abilities.js";
+import * as api from "./api.js";
 import { fill, h } from "./dom.js";
+import { resumeBuilds } from "./outcomes.js";
 import { empty, failure } from "./parts/widgets.js";
 import { poll, watchHealth } from "./pulse.js";
 import { healthView } from "./views/health.js";
@@ -48,6 +51,7 @@ async function route() {
   awaitsServer = false;
   let content;
   try {
+    if (!abilities.tasks.length) Object.assign(abilities, await api.abilities());
     content = await view(signal, ...path.match(pattern).slice(1).map(decodeURIComponent));
   } catch (error) {
     awaitsServer = error.isOutage && !signal.aborted;
@@ -103,3 +107,4 @@ addEventListener("hashchange", route);
 watchHealth(showStatus);
 route();
 poll();
+resumeBuilds();

@@ -1,6 +1,7 @@
 // Times networks and their layers with real requests.
 
 import * as api from "./api.js";
+import { translateFeed } from "./ports.js";
 import { exampleFeed, requestBody } from "./requests.js";
 
 const MIN_ROUNDS = 5;
@@ -20,11 +21,15 @@ function quartiles(values) {
 
 /** For each network, the quartiles of the time that the server computed for, on one and the same request. */
 export async function timeInTurns(networks, signal) {
-  const { origin, feed } = await exampleFeed(
-    networks.find((its) => its.accuracy.samples === "uploaded") ?? networks[0],
-  );
-  const bodies = networks.map((its) =>
-    requestBody(its.network_id, feed, { layers: false, encoding: "base64" }),
+  // A request for fixed sizes also suits free ones, and a sample is more like real use than made-up values.
+  const freeSizes = ({ inputs }) =>
+    inputs.flatMap(({ shape }) => shape).filter((size) => typeof size !== "number").length;
+  const hasSamples = ({ accuracy }) => accuracy.samples === "uploaded";
+  const [leader] = networks.toSorted((a, b) => freeSizes(a) - freeSizes(b) || hasSamples(b) - hasSamples(a));
+  const { origin, feed } = await exampleFeed(leader);
+  const fields = { layers: false, encoding: "base64" };
+  const bodies = networks.map((network) =>
+    requestBody(network.network_id, translateFeed(feed, leader, network), fields),
   );
   for (const body of bodies) await api.infer(body);
   const times = networks.map(() => []);
@@ -41,7 +46,7 @@ export async function timeInTurns(networks, signal) {
 }
 
 /** A Map from a layer's name to its median time in ms. */
-export async function timeLayers(network, feed) {
+export async function timeLayers(network, feed, signal) {
   const body = requestBody(network.network_id, feed, { profile: true, encoding: "base64" });
   await api.infer(body);
   const times = new Map();
@@ -49,6 +54,7 @@ export async function timeLayers(network, feed) {
     for (const { name, ms } of (await api.infer(body)).layers) {
       if (ms !== null) times.set(name, [...(times.get(name) ?? []), ms]);
     }
+    signal.throwIfAborted();
   }
   return new Map([...times].map(([name, runs]) => [name, quartiles(runs).median]));
 }

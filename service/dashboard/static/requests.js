@@ -9,8 +9,8 @@ const LONGEST_INLINE_BODY = 2000;
 const VALUES_ON_A_LINE = 16;
 
 /** The network's first sample if it has one and the key may read it; else the server's made-up request. */
-export async function exampleFeed({ network_id: id, accuracy, text }) {
-  if (accuracy.samples === "uploaded" && !text && (await mayManage())) {
+export async function exampleFeed({ network_id: id, accuracy, text, image }) {
+  if (accuracy.samples === "uploaded" && !text && !image && (await mayManage())) {
     const sample = await api.firstSample(id).catch(() => null); // One may be too large to spell out.
     if (sample) return { origin: "the first sample", feed: feedOf(sample) };
   }
@@ -21,7 +21,12 @@ export async function exampleFeed({ network_id: id, accuracy, text }) {
 /** From an .npy or .npz file, which the server reads; or JSON: a whole request, its inputs, or the only input's value. */
 export async function feedFromFile(file, network) {
   if (/^(PK|.NUMPY)/.test(await file.slice(0, 6).text()))
-    return feedOf(await api.requestFromNumpy(network.network_id, file));
+    return feedOf(
+      await api.requestFromNumpy(network.network_id, file).catch((error) => {
+        error.message = error.message.replace("the file", () => `"${file.name}"`); // A body has no name.
+        throw error;
+      }),
+    );
   const text = (await file.text()).replaceAll("\r", "");
   if (!isJson(text)) throw new Error(`"${file.name}" is not an .npy, .npz or JSON file.`);
   const value = JSON.parse(text, (_, parsed, { source } = {}) =>

@@ -3,37 +3,60 @@
 import { fill, h } from "../dom.js";
 import * as format from "../format.js";
 import * as jobs from "../jobs.js";
+import { announcing, build } from "../outcomes.js";
+import { askToPublish } from "./publish.js";
 import { tradeOff } from "./trade-off.js";
 import {
-  ask,
+  actionButton,
   bar,
   card,
-  field,
-  nameInput,
-  networkLink,
   openNetwork,
   precisionTags,
-  progress,
   table,
   warnings,
   weightsBar,
   withProgress,
 } from "./widgets.js";
 
-/** `question` is the parts of POST /compare. Nothing is published unasked: `suggestName()` only fills in the dialog. */
-export async function showComparison(outlet, question, suggestName, signal) {
-  const comparison = await withProgress(outlet, "Compare", signal, (report, stop) =>
-    jobs.compare(question, report, stop),
+/**
+ * `upload` is the files, or the `source`. The server keeps no candidate, so the one that is wanted is built
+ * again from those. Nothing is published unasked: `suggestName()` only fills in the dialog.
+ */
+export async function showComparison(outlet, { upload, ...question }, { suggestName, onPublished }, signal) {
+  const address = location.hash;
+  const work = withProgress(outlet, "Compare", signal, (report, stop) =>
+    jobs.compare({ ...upload, ...question }, report, stop),
   );
-  if (signal.aborted) return fill(outlet);
-  fill(
-    outlet,
-    results(comparison, (candidate) => publish(candidate, comparison.winner, suggestName())),
-  );
+  const link = ({ best }) => h("a", { href: address }, `use ${best}`);
+  const comparison = await announcing("comparison", outlet, work, link);
+  if (signal?.aborted) return fill(outlet);
+  // A limit that is left out would be inherited from a `source`, and give another network than the row's.
+  const noLimits = Object.fromEntries(Object.keys(comparison.budget).map((limit) => [limit, null]));
+  const requestFor = (options) => ({ ...upload, options: { ...noLimits, ...options } });
+  const publish = ({ label, options }) =>
+    askToPublish({ what: label, suggestedName: suggestName(), builds: true }, async (parts, ...watching) => {
+      const network = await build({ ...requestFor(options), ...parts }, ...watching);
+      onPublished?.();
+      return network;
+    });
+  const { options } = comparison.candidates.find(({ label }) => label === comparison.best);
+  fill(outlet, results(comparison, publish, keepWinner(requestFor(options), signal)));
   outlet.scrollIntoView({ block: "nearest" });
 }
 
-function results(comparison, onPublish) {
+function keepWinner(request, signal) {
+  const outlet = h("div.outlet");
+  const button = actionButton("button.small", "Keep the winner unnamed, and open it", outlet, async () => {
+    const network = await withProgress(outlet, "Build", signal, (report, stop) =>
+      build(request, outlet, report, stop),
+    );
+    fill(outlet);
+    if (outlet.isConnected) openNetwork(network);
+  });
+  return [h("div.row", button), outlet];
+}
+
+function results(comparison, onPublish, footer) {
   const { candidates, baseline, budget, best, explanation, rounds, winner } = comparison;
   const most = (key) => Math.max(baseline[key] ?? 0, ...candidates.map((candidate) => candidate[key] ?? 0));
   const latency = (ms) =>
@@ -107,27 +130,9 @@ function results(comparison, onPublish) {
       h(
         "p.hint",
         `Timed in turns on the server, for ${format.count(rounds, "round")} on ${winner.accuracy.samples} samples. `,
-        "Nothing was published. Only the winner is stored, as ",
-        h("a.name", { href: networkLink(winner) }, winner.network_id),
-        ".",
+        "Nothing was stored or published.",
       ),
+      footer,
     ),
   );
-}
-
-/** The winner has the files, so any candidate can be built again from it. */
-function publish({ label, options }, winner, suggestedName) {
-  const name = nameInput({ required: true, value: suggestedName });
-  const building = progress("Build");
-  building.element.hidden = true;
-  const body = [
-    h("p.muted", "It becomes the name's next version, and serves that name's requests from then on."),
-    field("Name", name),
-    building.element,
-  ];
-  ask({ title: `Publish ${label}`, body, action: "Publish" }, async (signal) => {
-    building.element.hidden = false;
-    const request = { source: winner.network_id, options, name: name.value };
-    openNetwork(await jobs.optimize(request, building.report, signal));
-  });
 }

@@ -1,92 +1,63 @@
-// The files of an upload, and the role of each.
+// The files of an upload. Each stays in the list, with its role or the reason that it has none, until removed.
 
+import { haveSameBytes } from "../contents.js";
 import { fill, h } from "../dom.js";
 import * as format from "../format.js";
-import { describesTexts, droppedFolder, folderEntries, pickedFolder } from "./folder.js";
-import { failure } from "./widgets.js";
+import { assignRoles, unused } from "../roles.js";
+import { takeDrops } from "./drops.js";
+import { droppedFolder, pickedFolder } from "./folder.js";
+import { failure, warnings } from "./widgets.js";
 
-const ROLES = { model: "Model", samples: "Sample", data: "External data", text: "For texts" };
-const MODEL = /\.(onnx|tflite|zip)$/i;
-const SAMPLE = /\.np[yz]$/i;
-const TEXTS = /\.(txt|tsv|jsonl)$/i;
-const DATA = /[._](data|bin|weights)$/i;
-const TABLE = /\.(csv|tsv|json|xlsx?|parquet)$/i;
+const ROLES = {
+  model: "Model",
+  samples: "Sample",
+  data: "External data",
+  text: "Model's settings",
+  unused: "Not used",
+};
 
-/** External data may have any name, so only the model can tell it from a file that was dropped by mistake. */
-async function unmentioned(names, model) {
-  const missing = new Set(names);
-  const overlap = Math.max(...names.map((name) => name.length));
-  const reader = model.stream().pipeThrough(new TextDecoderStream()).getReader();
-  for (let text = "", read; missing.size && !(read = await reader.read()).done;) {
-    text = text.slice(-overlap) + read.value;
-    for (const name of missing) if (text.includes(name)) missing.delete(name);
-  }
-  reader.cancel();
-  return missing;
+const MOST_SAMPLES_UNFOLDED = 8;
+
+/** Part by part, as the command line orders a folder's samples. Their order is part of a network's id. */
+const byPath = ([one], [other]) => (one.replaceAll("/", "\0") < other.replaceAll("/", "\0") ? -1 : 1);
+
+/** "sample (2).npz", if "sample.npz" is `taken`. */
+function distinctLabel(path, taken) {
+  let label = path;
+  for (let copy = 2; taken.has(label); copy++) label = path.replace(/(\.[^./]*)?$/, ` (${copy})$1`);
+  taken.add(label);
+  return label;
 }
 
-/** The entries once `files` have joined `chosen`, and why any file is left out. A new model replaces the old. */
-async function admit(chosen, files) {
-  const refusals = [];
-  const refuse = ({ name }, why) => refusals.push(`"${name}" was left out: ${why}.`);
-  const earlier = chosen.find(({ role }) => role === "model")?.file;
-  const isUnknown = ({ name }) => ![SAMPLE, TEXTS, DATA, TABLE].some((kind) => kind.test(name));
-  const model = files.find(({ name }) => MODEL.test(name)) ?? earlier ?? files.find(isUnknown);
-  const entries = chosen.filter(
-    ({ file, role }) =>
-      (role !== "model" || model === earlier) && !files.some(({ name }) => name === file.name),
-  );
-  const hasTokenizer = [...entries.map(({ file }) => file), ...files].some(
-    ({ name }) => name === "tokenizer.json",
-  );
-  for (const file of files) {
-    if (file === model || file.name === model?.name) entries.push({ file, role: "model" });
-    else if (hasTokenizer && describesTexts(file.name)) entries.push({ file, role: "text" });
-    else if (SAMPLE.test(file.name) || (hasTokenizer && TEXTS.test(file.name)))
-      entries.push({ file, role: "samples" });
-    else if (MODEL.test(file.name)) refuse(file, `an upload has one model, and that is "${model.name}"`);
-    else if (TABLE.test(file.name))
-      refuse(file, "samples are .npz or .npy files, as numpy.savez writes them");
-    else entries.push({ file, role: "data" });
-  }
-  const data = entries.filter(
-    ({ file, role }) => role === "data" && (model !== earlier || files.includes(file)),
-  );
-  const strangers = model
-    ? await unmentioned(
-        data.map(({ file }) => file.name),
-        model,
-      )
-    : new Set();
-  for (const name of strangers)
-    refuse({ name }, `it is no model or sample, and "${model.name}" does not name it`);
-  return { entries: entries.filter(({ file }) => !strangers.has(file.name)), refusals };
+async function hasTwin({ path, file, folder }, items) {
+  for (const other of items)
+    if (other.path === path && other.folder?.name === folder?.name && (await haveSameBytes(other.file, file)))
+      return true;
+  return false;
 }
 
-/** Files may be dropped anywhere on the page: a near miss would otherwise make the browser leave it. */
-export function fileChooser(onChange, signal) {
-  let chosen = [];
-  let adding = Promise.resolve();
+export function fileChooser(onChange) {
+  let items = [];
+  let changing = Promise.resolve();
+  const opened = { samples: new WeakSet(), unused: new WeakSet() }; // Folders whose folds are open.
   const notices = h("div.stack.outlet");
-  const list = h("ul.files");
-  const picker = h("input.unseen", { type: "file", multiple: true, onchange: () => add(picker.files) });
+  const listing = h("div.files");
+  const picker = h("input.unseen", { type: "file", multiple: true, onchange: () => add([...picker.files]) });
   const folderPicker = h("input", {
     type: "file",
     hidden: true,
     webkitdirectory: true,
     "aria-label": "Model folder",
-    onchange: () => add([], pickedFolder(folderPicker.files)),
+    onchange: () => {
+      const picked = [...folderPicker.files];
+      if (picked.length) add([], () => [pickedFolder(picked)]);
+    },
   });
-  const browse = h(
-    "button.small",
-    { type: "button", onclick: () => folderPicker.click() },
-    "Choose a folder…",
-  );
   const folderRow = h(
     "div.row",
-    browse,
+    h("button.small", { type: "button", onclick: () => folderPicker.click() }, "Choose a folder…"),
     folderPicker,
-    h("span.hint", "With its folder, a text model takes texts."),
+    h("span.hint", "With its folder, a model takes texts or images."),
   );
   const zone = h(
     "label.drop",
@@ -95,79 +66,160 @@ export function fileChooser(onChange, signal) {
     h(
       "span.muted",
       "ONNX, TFLite, a zip or a model's folder. Samples are realistic requests, on which the error is measured: " +
-        ".npz or .npy files, or for a text model .txt or .jsonl.",
+        ".npz, .npy or .csv files, texts in .txt or .jsonl, images, or a folder of them.",
     ),
   );
 
-  /** A folder replaces all but the samples. */
-  function add([...files], folder) {
-    picker.value = folderPicker.value = "";
-    adding = adding
+  /** Edits take turns. `edit` may give remarks for the user. */
+  function change(edit) {
+    changing = changing
       .then(async () => {
-        const found = folder && (await folderEntries(await folder));
-        const kept = found ? [...found.entries, ...chosen.filter(({ role }) => role === "samples")] : chosen;
-        const { entries, refusals } = await admit(kept, files);
-        refusals.push(...(found?.refusals ?? []));
-        if (entries.length !== chosen.length || entries.some((entry) => !chosen.includes(entry)))
-          show(entries);
-        fill(
-          notices,
-          refusals.map((message) => failure({ message })),
-        );
-      })
-      .catch((error) => fill(notices, failure(error)));
-  }
-
-  function show(entries) {
-    chosen = entries;
-    fill(notices);
-    onChange();
-    const item = (entry) => {
-      const { name, size } = entry.file;
-      const roles = Object.entries(ROLES).map(([value, label]) =>
-        h("option", { value, selected: value === entry.role }, label),
-      );
-      const remove = () => {
-        show(chosen.filter((other) => other !== entry));
-        picker.focus();
-      };
-      const onchange = (event) => {
-        entry.role = event.target.value;
+        const before = items;
+        fill(notices, warnings((await edit()) ?? []));
+        if (items === before) return;
         onChange();
-      };
-      return h(
-        "li",
-        h("span.name", name),
-        h("span.muted", format.size(size)),
-        h("select", { "aria-label": `Role of ${name}`, onchange }, roles),
-        h("button.quiet.icon", { type: "button", "aria-label": `Remove ${name}`, onclick: remove }, "×"),
-      );
-    };
-    fill(list, chosen.map(item));
+        show(await assignRoles(items));
+      })
+      .catch((error) => {
+        fill(notices, failure(error));
+        if (error.code) show(new Map(items.map((item) => [item, unused("Its role is not known yet.")])));
+      });
+    return changing;
   }
 
-  const onDrag = (event) => {
-    if (!event.dataTransfer.types.includes("Files")) return;
-    event.preventDefault();
-    zone.classList.toggle("over", event.type === "dragover");
-    if (event.type !== "drop") return;
-    const { items, files } = event.dataTransfer;
-    const folder = [...items].map((item) => item.webkitGetAsEntry()).find((entry) => entry?.isDirectory);
-    add(
-      [...files].filter(({ name }) => name !== folder?.name),
-      folder && droppedFolder(folder),
+  function add(files, readFolders = () => []) {
+    picker.value = folderPicker.value = "";
+    change(async () => {
+      const arrivals = [
+        ...files.map((file) => [file.name, [{ file, path: file.name, folder: null }]]),
+        ...(await readFolders()).map((folder) => [
+          folder.name,
+          [...folder.files].sort(byPath).map(([path, file]) => ({ file, path, folder })),
+        ]),
+      ];
+      const [remarks, labels] = [[], new Set(items.map(({ label }) => label))];
+      for (const [name, members] of arrivals) {
+        const twins = await Promise.all(members.map((member) => hasTwin(member, items)));
+        if (twins.every(Boolean))
+          remarks.push(`"${name}" ${members.length ? "is in the list already" : "is empty"}.`);
+        else
+          items = [
+            ...items,
+            ...members.map((item) => ({ ...item, label: distinctLabel(item.path, labels) })),
+          ];
+      }
+      return remarks;
+    });
+  }
+
+  function remove(isUnwanted) {
+    change(() => void (items = items.filter((item) => !isUnwanted(item))));
+    picker.focus();
+  }
+
+  async function giveRole(item, role) {
+    await change(() => {
+      for (const other of items) if (role === "model" && other.chosenRole === role) delete other.chosenRole;
+      item.chosenRole = role;
+      items = [...items];
+    });
+    [...listing.querySelectorAll("select")]
+      .find(({ ariaLabel }) => ariaLabel === `Role of ${item.label}`)
+      ?.focus();
+  }
+
+  const removeButton = (label, isUnwanted) =>
+    h(
+      "button.quiet.icon",
+      { type: "button", "aria-label": `Remove ${label}`, onclick: () => remove(isUnwanted) },
+      "×",
     );
-  };
-  for (const type of ["dragover", "dragleave", "drop"]) addEventListener(type, onDrag, { signal });
 
-  async function upload() {
-    await adding;
-    const having = (role) => chosen.filter((entry) => entry.role === role).map((entry) => entry.file);
-    const models = having("model");
-    if (models.length !== 1)
-      throw new Error(models.length ? "only one file can be the model." : "choose a model file first.");
-    return { model: models[0], samples: having("samples"), data: having("data"), text: having("text") };
+  const row = (item, { role, note, inDoubt }) =>
+    h(
+      "li",
+      { "data-role": role },
+      h("span.name", item.label),
+      h("span.muted", format.size(item.file.size)),
+      h(
+        "select",
+        { "aria-label": `Role of ${item.label}`, onchange: (event) => giveRole(item, event.target.value) },
+        Object.entries(ROLES).map(([value, label]) =>
+          h("option", { value, selected: value === role }, label),
+        ),
+      ),
+      removeButton(item.label, (other) => other === item),
+      note && h(inDoubt ? "div.note.poor" : "div.note.muted", note),
+    );
+
+  function show(verdicts) {
+    const rows = (members) => members.map((item) => row(item, verdicts.get(item)));
+    const fold = (folder, role, members, summary) => {
+      const list = h("ul", opened[role].has(folder) && rows(members));
+      const ontoggle = ({ target }) => {
+        if (target.open === opened[role].has(folder)) return;
+        opened[role][target.open ? "add" : "delete"](folder);
+        fill(list, target.open && rows(members));
+      };
+      const attributes = { open: opened[role].has(folder), ontoggle };
+      return members.length > 0 && h("details", attributes, h("summary.muted", summary), list);
+    };
+    const folderSection = (folder, members) => {
+      const having = (role) => members.filter((item) => verdicts.get(item).role === role);
+      const samples = having("samples").length > MOST_SAMPLES_UNFOLDED ? having("samples") : [];
+      const others = having("unused").filter((item) => !verdicts.get(item).note);
+      const folded = new Set([...samples, ...others]);
+      return [
+        h(
+          "div.row.between",
+          h("strong.folder", `${folder.name}/`),
+          removeButton(`the folder ${folder.name}`, (item) => item.folder === folder),
+        ),
+        h("ul", rows(members.filter((item) => !folded.has(item)))),
+        fold(folder, "samples", samples, format.count(samples.length, "sample")),
+        fold(folder, "unused", others, `${format.count(others.length, "other file")}, not used`),
+      ];
+    };
+    fill(
+      listing,
+      [...Map.groupBy(items, ({ folder }) => folder)].map(([folder, members]) =>
+        h("div", folder ? folderSection(folder, members) : h("ul", rows(members))),
+      ),
+    );
   }
 
-  return { element: h("div.chooser", zone, folderRow, list, notices), upload };
+  takeDrops(zone, (transfer) => {
+    const dropped = [...transfer.items].filter(({ kind }) => kind === "file");
+    const { true: folders = [], false: files = [] } = Object.groupBy(dropped, (item) =>
+      Boolean(item.webkitGetAsEntry()?.isDirectory),
+    );
+    const roots = folders.map((item) => item.webkitGetAsEntry());
+    add(
+      files.map((item) => item.getAsFile()),
+      () => Promise.all(roots.map(droppedFolder)),
+    );
+  });
+
+  /** The file parts of the request. */
+  async function upload() {
+    await changing;
+    const verdicts = await assignRoles(items);
+    show(verdicts);
+    const doubt = verdicts.values().find(({ inDoubt }) => inDoubt);
+    if (doubt) throw new Error(doubt.note);
+    const having = (role) =>
+      items
+        .filter((item) => verdicts.get(item).role === role)
+        .map((item) => new File([item.file], verdicts.get(item).name));
+    const [model] = having("model");
+    if (!model)
+      throw new Error(
+        items.some(({ folder }) => folder)
+          ? "there is no ONNX or TFLite file. `narrowcast optimize FOLDER` can export one."
+          : "choose a model file first.",
+      );
+    return { model, samples: having("samples"), data: having("data"), text: having("text") };
+  }
+
+  return { element: h("div.chooser", zone, folderRow, listing, notices), upload };
 }

@@ -4,19 +4,17 @@ import { fill, h } from "../dom.js";
 import * as format from "../format.js";
 import { sum } from "../measure.js";
 import { isConverter, layerMap, shownDtype } from "./layer-map.js";
-import { actionButton, backendTag, bar, card, dtypeTag, empty, facts, table } from "./widgets.js";
+import { actionButton, backendTag, bar, card, dtypeTag, empty, facts, ranking, table } from "./widgets.js";
 
 const PAGE_ROWS = 12;
 const OPERATORS_SHOWN = 8;
 
-/** `measureTimes` resolves to a Map from a layer's name to its ms. */
+/** `element`, and `clearTimes()`. `measureTimes(signal)` resolves to a Map from a layer's name to its ms. */
 export function layersCard(layers, measureTimes) {
-  if (!layers.length)
-    return card(
-      "Layers",
-      null,
-      empty("This network has no layers: its outputs are its inputs or constants."),
-    );
+  if (!layers.length) {
+    const note = empty("This network has no layers: its outputs are its inputs or constants.");
+    return { element: card("Layers", null, note), clearTimes() {} };
+  }
   const state = { words: [], chip: null, selected: null, times: null, slowestFirst: false, rows: PAGE_ROWS };
   const searched = layers.map((layer) =>
     [
@@ -65,8 +63,20 @@ export function layersCard(layers, measureTimes) {
     actionButton("button", "Time", outlet, measure),
   );
 
+  let measuring = null;
+
+  function clearTimes() {
+    measuring?.abort();
+    if (!state.times) return;
+    state.times = null;
+    if (map.element.dataset.colour === "time") colourBy("dtype");
+    filter({ slowestFirst: false });
+    inspect(state.selected);
+  }
+
   async function measure() {
-    state.times = await measureTimes();
+    const { signal } = (measuring = new AbortController());
+    state.times = await measureTimes(signal);
     const slowest = [...state.times.values()].reduce((most, ms) => Math.max(most, ms), 0) || 1;
     // The root keeps the many quick layers apart from those that take no time at all.
     map.heat((index) => Math.sqrt((msOf(index) ?? 0) / slowest));
@@ -169,7 +179,7 @@ export function layersCard(layers, measureTimes) {
   colourBy("dtype");
   inspect(null);
   list();
-  return card(
+  const element = card(
     "Layers",
     h("div.row", search, modes),
     outlet,
@@ -180,6 +190,7 @@ export function layersCard(layers, measureTimes) {
       h("div.listing", h("div.row.between", tally, order), listing),
     ),
   );
+  return { element, clearTimes };
 }
 
 /** Chips that name the colours. Pressing one shows only its layers. */
@@ -258,13 +269,8 @@ function overview(layers, times) {
   const most = Math.max(...amounts.map(([, amount]) => amount));
   return [
     h("div.label", times ? "Time by operator" : "Operators"),
-    h(
-      "div.ranking",
-      amounts.map(([op, amount]) => [
-        h("span", { title: op }, op),
-        bar(amount / most),
-        h("span.number", times ? format.time(amount) : format.number(amount)),
-      ]),
+    ranking(
+      amounts.map(([op, amount]) => [op, amount / most, times ? format.time(amount) : format.number(amount)]),
     ),
     h(
       "p.hint",

@@ -1,17 +1,18 @@
 // The fields for a build's options, and the options that they hold.
 
+import { abilities } from "../abilities.js";
 import { h } from "../dom.js";
 import { LABELS } from "../format.js";
-import { dtypeTag, field, nameInput } from "./widgets.js";
+import { dtypeTag, field } from "./widgets.js";
 
-const FLAGS = [
-  ["reduce_fp32_to_fp16", "float16", "Halves the whole network. The most exact, within a narrow range."],
-  ["reduce_fp32_to_bf16", "bfloat16", "Halves the matrix layers, and keeps float32's range."],
-  ["reduce_fp32_to_int8", "int8", "Calibrated on the samples. Combines with 16 bits."],
-  ["hybrid_int8", "int8", "int8 for FullyConnected only. It needs no samples."],
-];
 const SCOPES = { "": "Default", network: "Whole network", matmul: "Matrix layers", weights: "Weights only" };
-const POOLINGS = { "": "As the folder says", mean: "Mean", cls: "First token", last: "Last token" };
+const POOLINGS = {
+  "": "As the folder says",
+  mean: "Mean",
+  cls: "First token",
+  last: "Last token",
+  splade: "Sparse (SPLADE)",
+};
 const GOALS = { latency: "The fastest", memory: "The smallest" };
 const LIMITS = ["max_error", "min_cosine", "min_top1_agreement"];
 
@@ -41,30 +42,34 @@ export const budgetFields = () => [
   h("div.halves", limit("min_cosine", 1, "Such as 0.999"), limit("min_top1_agreement", 1, "Such as 0.99")),
 ];
 
-export function optionFields(backends) {
-  const flag = ([name, dtype, meaning]) =>
+export function optionFields(backends, nameField) {
+  const halves = abilities.precisions.filter((its) => its.is_half).map(({ name }) => name);
+  const precision = ({ option, name, dtype, summary }) =>
     h(
       "label.choice",
-      h("input", { type: "checkbox", name }),
-      dtypeTag(dtype, LABELS[name]),
-      h("span.muted", meaning),
+      h("input", { type: "checkbox", name: option }),
+      dtypeTag(dtype, name),
+      h("span.muted", summary),
     );
   return h(
     "div.stack",
-    h("fieldset", h("legend", "Precision ", h("span.muted", "(float32 if none is ticked)")), FLAGS.map(flag)),
-    budgetFields(),
-    field(
-      "Name",
-      nameInput({ name: "name", placeholder: "Optional" }),
-      "Optimize publishes the network as this name's next version. A comparison asks first.",
+    h(
+      "fieldset",
+      h("legend", "Precision ", h("span.muted", "(float32 if none is ticked)")),
+      abilities.precisions.map(precision),
+      h(
+        "span.hint",
+        `${halves.join(" or ")} may be ticked with one of the others, and then takes the remaining layers.`,
+      ),
     ),
+    budgetFields(),
+    nameField,
     h(
       "details",
       h("summary", "More options"),
       h(
         "div.stack",
         h("div.halves", field(LABELS.scope, choice("scope", SCOPES)), goalField()),
-        field(LABELS.pooling, choice("pooling", POOLINGS), "For a text model whose folder does not say."),
         text("backends", backends.join(", "), "In order of preference."),
         text("keep_fp32", "Softmax, /head/*", "Operators, or globs on layer names."),
         text("pin_backends", `Conv=${backends[0]}`),
@@ -75,7 +80,59 @@ export function optionFields(backends) {
         ),
       ),
     ),
+    h("details", h("summary", "Options for texts"), textFields()),
   );
+}
+
+function textFields() {
+  const tokens = h("input", {
+    name: "max_tokens",
+    type: "number",
+    min: 1,
+    placeholder: "As the folder says",
+  });
+  const prompts = h("textarea", {
+    name: "prompts",
+    rows: 2,
+    placeholder: "query=query: ",
+    spellcheck: "false",
+  });
+  return h(
+    "div.stack",
+    h(
+      "div.halves",
+      field(LABELS.pooling, choice("pooling", POOLINGS)),
+      field(`${LABELS.max_tokens}, in tokens`, tokens),
+    ),
+    field(LABELS.prompts, prompts, "NAME=TEXT on each line. A space at the end counts."),
+    text("default_prompt", "None", "The one for requests that name no prompt."),
+    h(
+      "label.check",
+      h("input", { type: "checkbox", name: "truncate" }),
+      `${LABELS.truncate} for requests that do not say, instead of refusing them`,
+    ),
+  );
+}
+
+function readTextOptions(fields) {
+  const prompt = (line) => {
+    const [, name, prefix] = line.match(/^([^=]+)=(.*)$/) ?? [];
+    if (!name?.trim()) throw new Error(`a prompt is a name, "=" and its text, not "${line}".`);
+    return [name.trim(), prefix];
+  };
+  const prompts = fields
+    .get("prompts")
+    .split(/\r?\n/)
+    .filter((line) => line.trim())
+    .map(prompt);
+  const options = {
+    pooling: fields.get("pooling"),
+    max_tokens: Number(fields.get("max_tokens")),
+    prompts: prompts.length && Object.fromEntries(prompts),
+    default_prompt: fields.get("default_prompt").trim(),
+    truncate: fields.has("truncate"),
+  };
+  return Object.fromEntries(Object.entries(options).filter(([, value]) => value));
 }
 
 export const readBudget = (fields) =>
@@ -84,7 +141,9 @@ export const readBudget = (fields) =>
   );
 
 export const readPrecision = (fields) =>
-  Object.fromEntries(FLAGS.filter(([flag]) => fields.has(flag)).map(([flag]) => [flag, true]));
+  Object.fromEntries(
+    abilities.precisions.filter(({ option }) => fields.has(option)).map(({ option }) => [option, true]),
+  );
 
 /** Only what was chosen, the precision aside. The server judges the combination. */
 export function readOptions(fields) {
@@ -99,10 +158,10 @@ export function readOptions(fields) {
     if (!selector) throw new Error(`a pin is a selector, "=" and a backend, not "${item}".`);
     return [selector.trim(), backend.trim()];
   };
-  const options = readBudget(fields);
+  const options = { ...readBudget(fields), ...readTextOptions(fields) };
   for (const name of ["backends", "keep_fp32"]) if (list(name).length) options[name] = list(name);
   if (list("pin_backends").length) options.pin_backends = Object.fromEntries(list("pin_backends").map(pin));
-  for (const name of ["scope", "pooling"]) if (fields.get(name)) options[name] = fields.get(name);
+  if (fields.get("scope")) options.scope = fields.get("scope");
   if (!fields.has("guard")) options.guard = false;
   return options;
 }

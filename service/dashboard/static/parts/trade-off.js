@@ -2,6 +2,7 @@
 
 import { h } from "../dom.js";
 import * as format from "../format.js";
+import { placeLabels, thinTicks } from "./labels.js";
 
 // The picture shows the first of these that has a limit. Each is turned into a loss, which is 0 at best.
 const MEASURES = [
@@ -12,12 +13,11 @@ const MEASURES = [
     figure: "top1_agreement",
     axis: "Top choices changed",
     loss: (same) => 1 - same,
+    leastSpan: 0.05,
   },
 ];
 const ROUNDING_NOISE = 1e-5;
 const MOST_DECADES = 6;
-// A label's size, as a part of the plot's.
-const [LABEL_WIDTH, LABEL_HEIGHT] = [0.12, 0.07];
 
 export function tradeOff({ candidates, baseline, budget, best }) {
   const measure =
@@ -32,7 +32,7 @@ export function tradeOff({ candidates, baseline, budget, best }) {
     ...shown.map(lossOf).filter((loss) => loss > ROUNDING_NOISE),
     ...(allowed > 0 ? [allowed] : []),
   ];
-  const highest = Math.ceil(Math.log10(1.5 * Math.max(...losses, ROUNDING_NOISE)));
+  const highest = Math.ceil(Math.log10(1.5 * Math.max(...losses, measure.leastSpan ?? ROUNDING_NOISE)));
   const lowest = Math.max(
     Math.floor(Math.log10(Math.min(...losses, 10 ** highest) / 2)) - 1,
     highest - MOST_DECADES,
@@ -47,23 +47,34 @@ export function tradeOff({ candidates, baseline, budget, best }) {
   const distinct = [...Map.groupBy(shown, (its) => `${its.latency_ms} ${lossOf(its)}`).values()].map(
     (same) => same.find((its) => its.label === best) ?? same[0],
   );
-  const points = distinct.map((its) => ({ ...its, x: across(lossOf(its)), y: unit / its.latency_ms / top }));
-  const mark = ({ label, fits, latency_ms: ms, x, y, labelY, isBefore, ...figures }) => [
-    h("span.point", {
-      "--x": x,
-      "--y": y,
-      "data-winner": label === best,
-      "data-over": !fits,
-      title: `${label}: ${format.time(ms)}, ${measure.axis.toLowerCase()} ${format.error(lossOf(figures))}`,
-    }),
-    h(
-      isBefore ? "span.point-label.before" : "span.point-label",
-      { "--x": x, "--y": labelY },
-      label === best ? h("strong.good", `${label} (winner)`) : label,
-    ),
-  ];
-  const decades = Array.from({ length: highest - lowest + 1 }, (_, step) => 10 ** (lowest + step));
-  const tick = (loss, step) => h("span", { "--x": across(loss) }, `${step ? "" : "≤"}${format.error(loss)}`);
+  const marks = distinct.map((candidate) => {
+    const { label, fits, latency_ms: ms } = candidate;
+    const place = { "--x": across(lossOf(candidate)), "--y": unit / ms / top };
+    const title = `${label}: ${format.time(ms)}, ${measure.axis.toLowerCase()} ${format.error(lossOf(candidate))}`;
+    return {
+      leader: h("span.leader", place),
+      point: h("span.point", { ...place, title, "data-winner": label === best, "data-over": !fits }),
+      label: h("span.point-label", label === best ? h("strong.good", `${label} (winner)`) : label),
+      prefersLeft: fits, // So it keeps to its point's side of the budget.
+    };
+  });
+  const ticks = Array.from({ length: highest - lowest + 1 }, (_, step) => {
+    const loss = 10 ** (lowest + step);
+    return h("span", { "--x": across(loss) }, `${step ? "" : "≤"}${format.error(loss)}`);
+  });
+  // No loss at all is drawn at the left edge, and is within any budget, even one that allows none.
+  const budgetEdge = across(Math.max(allowed, 10 ** (lowest + 0.5)));
+  const plot = h(
+    "div.plot",
+    allowed !== null && h("div.over-budget", { "--x": budgetEdge }, h("span.caption", "Over budget")),
+    h("div.reference", { "--y": 1 / top }, h("span.caption", reference)),
+    ["leader", "point", "label"].map((part) => marks.map((mark) => mark[part])),
+  );
+  new ResizeObserver(() => {
+    if (!plot.isConnected) return;
+    placeLabels(plot, marks, plot.querySelectorAll(".caption"));
+    thinTicks(ticks);
+  }).observe(plot);
   return h(
     "figure.chart.trade-off",
     { role: "img", "aria-label": "Speed against error. The table has the same figures." },
@@ -71,30 +82,11 @@ export function tradeOff({ candidates, baseline, budget, best }) {
       "div.scale",
       [top, top / 2, 0].map((level) => h("span", `${level}×`)),
     ),
-    h(
-      "div.plot",
-      allowed !== null && h("div.over-budget", { "--x": across(allowed) }, h("span", "Over budget")),
-      h("div.reference", { "--y": 1 / top }, h("span", reference)),
-      withLabelsApart(points).map(mark),
-    ),
-    h("div.ticks", decades.map(tick)),
+    plot,
+    h("div.ticks", ticks),
     h(
       "figcaption",
       `${measure.axis}, against speed as a multiple of ${reference}'s. Higher and further left is better.`,
     ),
   );
-}
-
-/** A label keeps to its point's side of the budget. From the top down, it moves below any that it would cover. */
-function withLabelsApart(points) {
-  const placed = [];
-  for (const point of points.toSorted((a, b) => b.y - a.y)) {
-    const isBefore = point.x > (point.fits ? 2 * LABEL_WIDTH : 1 - LABEL_WIDTH);
-    const above = placed.filter(
-      (its) => its.isBefore === isBefore && Math.abs(its.x - point.x) < LABEL_WIDTH,
-    );
-    const labelY = Math.min(point.y, ...above.map((its) => its.labelY - LABEL_HEIGHT));
-    placed.push({ ...point, isBefore, labelY });
-  }
-  return placed;
 }

@@ -5,14 +5,14 @@ import { download, fill, h } from "../dom.js";
 import * as format from "../format.js";
 import { storedKey } from "../key.js";
 import { curlCommand, exampleFeed, feedFromFile, isJson, requestBody, tensorText } from "../requests.js";
-import { attempt, bar, card, dtypeTag, empty, warnings } from "./widgets.js";
+import { attempt, card, dtypeTag, empty, ranking, submitOnCtrlEnter, warnings } from "./widgets.js";
 
 const LONGEST_EDITABLE = 20_000;
 const VALUES_SHOWN = 256;
 const CLASSES_SHOWN = 5;
 
-/** `element`, and `feed()` for what the form holds. The curl command calls the network `ref`. */
-export function tryCard(network, ref) {
+/** `element`, and `feed()` for what the form holds, whose changes `onChange` hears of. curl calls `ref`. */
+export function tryCard(network, ref, onChange) {
   const values = new Map();
   const fields = h("div.stack");
   const origin = h("span.muted");
@@ -54,6 +54,7 @@ export function tryCard(network, ref) {
   /** An answer stands only beside the inputs that it answers. */
   function onEdit() {
     edits++;
+    onChange();
     fill(answer, empty("The answer appears here."));
     fill(curl, curlPanel(requestBody(ref, given()), "infer"));
   }
@@ -108,8 +109,12 @@ export function tryCard(network, ref) {
     });
   }
 
-  const onkeydown = (event) => event.key === "Enter" && (event.ctrlKey || event.metaKey) && onsubmit(event);
-  const form = h("form.stack", { onsubmit, onkeydown }, fields, h("div.row", run, load, picker, origin));
+  const form = h(
+    "form.stack",
+    { onsubmit, onkeydown: submitOnCtrlEnter },
+    fields,
+    h("div.row", run, load, picker, origin),
+  );
   return { element: card("Try a request", null, h("div.halves", form, answer), curl), feed };
 }
 
@@ -167,11 +172,11 @@ function topClasses(scores) {
   // Probabilities are drawn against 0 and 1, and other scores against their own range.
   const [floor, ceiling] = [Math.min(ranked.at(-1)?.[1], 0), Math.max(ranked[0]?.[1], 1)];
   const row = ([index, score]) => [
-    h("span", `Class ${index}`),
-    bar((score - floor) / (ceiling - floor)),
-    h("span.number", score.toPrecision(3)),
+    `Class ${index}`,
+    (score - floor) / (ceiling - floor),
+    score.toPrecision(3),
   ];
-  return h("div.ranking", ranked.slice(0, CLASSES_SHOWN).map(row));
+  return ranking(ranked.slice(0, CLASSES_SHOWN).map(row));
 }
 
 /** The clipboard is closed to pages served over plain HTTP, where the text is selected instead. */

@@ -1,5 +1,6 @@
 // Small pieces that several views use.
 
+import { dtypeOf } from "../abilities.js";
 import { fill, h } from "../dom.js";
 import * as format from "../format.js";
 
@@ -64,11 +65,9 @@ export const dtypeTag = (dtype, text = dtype) => dtype && h("span.tag", { "data-
 
 export const backendTag = (backend) => h("span.backend", { "data-backend": backend }, backend);
 
-const DTYPES = { fp16: "float16", bf16: "bfloat16" };
-
 /** `precision` is what the weights are, such as "int8+fp16". */
 export const precisionTags = (precision) =>
-  h("span.tags", precision?.split("+").map((word) => dtypeTag(DTYPES[word] ?? word, word)) ?? format.MISSING);
+  h("span.tags", precision?.split("+").map((word) => dtypeTag(dtypeOf(word), word)) ?? format.MISSING);
 
 export const listedPrecision = ({ summary, options }) =>
   summary ? precisionTags(summary.precision) : h("span.muted", format.askedPrecision(options));
@@ -89,6 +88,17 @@ export const bar = (fraction, dtype) =>
     "span.meter",
     { "aria-hidden": "true" },
     h("span", { "--part": Math.min(fraction || 0, 1), "data-dtype": dtype }),
+  );
+
+/** Each of `rows` is a label, the fraction of its bar, and its figure. */
+export const ranking = (rows) =>
+  h(
+    "div.ranking",
+    rows.map(([label, fraction, figure]) => [
+      h("span", { title: label }, label),
+      bar(fraction),
+      h("span.number", figure),
+    ]),
   );
 
 /** Bytes by dtype, against `whole`. */
@@ -177,28 +187,37 @@ export async function attempt(button, outlet, work) {
   }
 }
 
+export function submitOnCtrlEnter(event) {
+  if (event.key !== "Enter" || !(event.ctrlKey || event.metaKey)) return;
+  event.preventDefault();
+  event.currentTarget.requestSubmit();
+}
+
 export function actionButton(selector, label, outlet, work) {
   const button = h(selector, { type: "button", onclick: () => attempt(button, outlet, work) }, label);
   return button;
 }
 
 /**
- * A question in a dialog, which stays open to show a failure of `work(signal)`. Cancel and Escape fire that
- * signal, and the dialog goes only when the work has ended, so that it never hides work that goes on.
+ * A question in a dialog, which stays open to show a failure of `work(signal)`. If the work `canStop`,
+ * Cancel and Escape fire that signal; otherwise they are off while it runs. The dialog goes only when the work
+ * has ended, so that it never hides work that goes on.
  */
-export function ask({ title, body, action, danger = false }, work) {
+export function ask({ title, body, action, danger = false, canStop = false }, work) {
   const outlet = h("div.outlet");
   const button = h(danger ? "button.danger" : "button.primary", action);
   let working = null;
   const onsubmit = (event) => {
     event.preventDefault();
     attempt(button, outlet, async () => {
+      cancel.disabled = !canStop;
       try {
         await work((working = new AbortController()).signal);
       } catch (error) {
         if (error.code !== "cancelled") throw error;
       } finally {
         working = null;
+        cancel.disabled = false;
       }
       dialog.close();
     });
@@ -208,10 +227,8 @@ export function ask({ title, body, action, danger = false }, work) {
     if (working) working.abort();
     else dialog.close();
   };
-  const onclose = () => {
-    working?.abort();
-    dialog.remove();
-  };
+  // A second Escape closes a dialog whatever its page says.
+  const onclose = () => (working && dialog.isConnected ? dialog.showModal() : dialog.remove());
   const cancel = h("button", { type: "button", onclick: oncancel }, "Cancel");
   const dialog = h(
     "dialog",
@@ -222,17 +239,10 @@ export function ask({ title, body, action, danger = false }, work) {
   dialog.showModal();
 }
 
-export const nameInput = (attributes) =>
-  h("input", {
-    pattern: "[A-Za-z0-9][A-Za-z0-9._\\-]{0,62}",
-    title: "Up to 63 letters, digits, dots, dashes and underscores, beginning with a letter or digit",
-    autocomplete: "off",
-    spellcheck: "false",
-    ...attributes,
-  });
+/** Shows the view afresh. */
+export const reload = () => dispatchEvent(new HashChangeEvent("hashchange"));
 
-/** Shows a network's page, afresh if it is the one in view. */
 export function openNetwork(network) {
-  if (location.hash === networkLink(network)) dispatchEvent(new HashChangeEvent("hashchange"));
+  if (location.hash === networkLink(network)) reload();
   else location.hash = networkLink(network);
 }

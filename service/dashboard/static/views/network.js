@@ -1,3 +1,4 @@
+import { isLowered } from "../abilities.js";
 import * as api from "../api.js";
 import { companions, versionsByName } from "../catalog.js";
 import { download, h } from "../dom.js";
@@ -7,8 +8,10 @@ import { showComparison } from "../parts/comparison.js";
 import { isOfTheModel, shownDtype } from "../parts/layer-map.js";
 import { layersCard } from "../parts/layers.js";
 import { budgetFields, goalField, readBudget } from "../parts/options.js";
-import { textsCard } from "../parts/texts.js";
+import { askToPublish } from "../parts/publish.js";
+import { taskCard } from "../parts/task-card.js";
 import { tryCard } from "../parts/try.js";
+import { deleteButton, versionsCard } from "../parts/versions.js";
 import {
   actionButton,
   ask,
@@ -18,42 +21,33 @@ import {
   card,
   dtypeTag,
   facts,
-  listedPrecision,
-  networkLink,
-  openNetwork,
   pageHead,
   precisionTags,
-  servedTag,
   table,
   tile,
   warnings,
   weightsBar,
 } from "../parts/widgets.js";
 
-const LOWERED = ["float16", "bfloat16", "int8"];
+// By network id. A comparison goes on, and stays, while its page is out of view.
+const comparisons = new Map();
 
 export async function networkView(signal, ref) {
   const [network, { networks }] = await Promise.all([api.network(ref), api.networks()]);
+  const id = network.network_id;
   const [companion] = companions(network, networks);
   const versions = versionsByName(networks);
   const names = [...new Set(network.refs.map(format.nameOf))];
   // A network may have several names. The one that it was opened by is the one that the user means.
   const version = network.name ? `${network.name}:${network.version}` : network.refs.at(-1);
-  const outlet = h("div.outlet");
-  const request = tryCard(network, version ?? network.network_id);
-  const compare = h("button.primary.manage", { type: "button", onclick: askForBudget }, "Compare precisions");
-
-  function askForBudget() {
-    if (compare.ariaDisabled === "true") return;
-    const body = h("div.stack", goalField(), budgetFields());
-    ask({ title: "Compare precisions", body, action: "Compare" }, () => {
-      const fields = new FormData(body.closest("form"));
-      const question = { source: network.network_id, options: readBudget(fields), goal: fields.get("goal") };
-      attempt(compare, outlet, () =>
-        showComparison(outlet, question, () => format.nameOf(version ?? ""), signal),
-      );
-    });
-  }
+  const suggestedName = format.nameOf(version ?? "");
+  // Times stand only beside the inputs that they were measured on.
+  const request = tryCard(network, version ?? id, () => layers.clearTimes());
+  const layers = layersCard(network.layers, async (stop) => timeLayers(network, await request.feed(), stop));
+  if (!comparisons.has(id)) comparisons.set(id, comparisonPanel(id));
+  const comparison = Object.assign(comparisons.get(id), { suggestedName });
+  const publish = () =>
+    askToPublish({ what: format.title(network), suggestedName }, (parts) => api.publish(id, parts));
 
   return [
     pageHead(
@@ -61,13 +55,14 @@ export async function networkView(signal, ref) {
       h(
         "div.row",
         network.summary.precision && precisionTags(network.summary.precision),
-        h("span.name", network.network_id),
+        h("span.name", id),
         h("span", `created ${format.age(network.created)}`),
       ),
       companion && h("a.button", { href: besideLink(network, companion) }, "Side by side"),
-      compare,
+      h("button.manage", { type: "button", onclick: publish }, "Publish…"),
+      comparison.button,
     ),
-    outlet,
+    comparison.outlet,
     warnings(network.warnings),
     h(
       "div.tiles.five",
@@ -77,12 +72,30 @@ export async function networkView(signal, ref) {
       layersTile(network),
       agreementTile(network.accuracy),
     ),
-    network.text && textsCard(network, version ?? network.network_id),
-    layersCard(network.layers, async () => timeLayers(network, await request.feed())),
+    (network.text ?? network.image) && taskCard(network, version ?? id),
+    layers.element,
     request.element,
     h("div.halves", outputsCard(network), detailsCard(network)),
     names.map((name) => versionsCard(name, versions.get(name) ?? [], network)),
   ];
+}
+
+function comparisonPanel(source) {
+  const button = h("button.primary.manage", { type: "button", onclick: askForBudget }, "Compare precisions");
+  const panel = { button, outlet: h("div.outlet"), suggestedName: "" };
+
+  function askForBudget() {
+    if (button.ariaDisabled === "true") return;
+    const body = h("div.stack", goalField(), budgetFields());
+    ask({ title: "Compare precisions", body, action: "Compare" }, () => {
+      const fields = new FormData(body.closest("form"));
+      const question = { upload: { source }, options: readBudget(fields), goal: fields.get("goal") };
+      attempt(button, panel.outlet, () =>
+        showComparison(panel.outlet, question, { suggestName: () => panel.suggestedName }),
+      );
+    });
+  }
+  return panel;
 }
 
 function speedTile(speed) {
@@ -127,7 +140,7 @@ function errorTile({ samples, relative_error: error, max_error: limit }) {
 function layersTile({ layers, summary }) {
   const working = layers.filter(isOfTheModel);
   const byDtype = Map.groupBy(working, shownDtype);
-  const lowered = working.filter((layer) => LOWERED.includes(shownDtype(layer))).length;
+  const lowered = working.filter((layer) => isLowered(shownDtype(layer))).length;
   const shares = h(
     "span.meter",
     { "aria-hidden": "true" },
@@ -157,8 +170,8 @@ function agreementTile({ top1_agreement: agreement, cosine, outputs }) {
   return tile("Cosine similarity", format.cosine(cosine), bar(Math.max(cosine, 0)), whose);
 }
 
-function outputsCard({ outputs, accuracy, text }) {
-  const measured = { ...text?.tensor_accuracy, ...accuracy.outputs };
+function outputsCard({ outputs, accuracy, text, image }) {
+  const measured = { ...(text ?? image)?.tensor_accuracy, ...accuracy.outputs };
   const row = ({ name, signature_name, dtype, shape }) => [
     [h("div.name", format.portName({ name, signature_name })), h("div.muted.name", format.shape(shape))],
     dtypeTag(dtype),
@@ -178,7 +191,7 @@ function detailsCard(network) {
   const { safe, reason } = network.batching;
   return card(
     "Details",
-    h("button.small.danger.manage", { type: "button", onclick: () => confirmDeletion(network) }, "Delete…"),
+    deleteButton(network, outlet),
     facts([
       ["Versions", network.refs.join(", ") || "None: it is reached by its id"],
       ["Options", h("code", JSON.stringify(network.options, null, 1).replace(/\n */g, " "))],
@@ -190,52 +203,5 @@ function detailsCard(network) {
       ],
     ]),
     outlet,
-  );
-}
-
-function confirmDeletion(network) {
-  const { refs } = network;
-  const retired = refs.length ? `This retires ${refs.join(", ")}, and removes` : "This removes";
-  const body = h("p.muted", `${retired} the network with its upload. It cannot be undone.`);
-  ask({ title: `Delete ${format.title(network)}?`, body, action: "Delete", danger: true }, async () => {
-    await api.remove(network.network_id, refs);
-    location.hash = "#/networks";
-  });
-}
-
-function versionsCard(name, versions, shown) {
-  function confirmRetirement(ref, index) {
-    const next = versions[1] ? `then go to ${versions[1].ref}` : "then fail, as it has no other version";
-    const effect = `Requests for ${index ? `${ref} then fail` : `${name} ${next}`}.`;
-    const body = h("p.muted", `${effect} The network stays stored, and the number is never used again.`);
-    ask({ title: `Retire ${ref}?`, body, action: "Retire", danger: true }, async () => {
-      await api.retire(ref);
-      openNetwork(shown);
-    });
-  }
-  const row = ({ ref, network }, index) => [
-    h(
-      "div.row",
-      network.network_id === shown.network_id
-        ? h("strong", ref)
-        : h("a", { href: networkLink(network) }, ref),
-      index === 0 && servedTag(name),
-    ),
-    listedPrecision(network),
-    format.error(network.accuracy?.relative_error),
-    format.speed(network.speed),
-    h(
-      "div.row.end",
-      h(
-        "button.small.manage",
-        { type: "button", "aria-label": `Retire ${ref}`, onclick: () => confirmRetirement(ref, index) },
-        "Retire…",
-      ),
-    ),
-  ];
-  return card(
-    `Versions of ${name}`,
-    null,
-    table(["Version", "Precision", ">Error", ">Speed", ""], versions.map(row)),
   );
 }
