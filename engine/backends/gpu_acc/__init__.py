@@ -6,6 +6,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from engine.backends.base import Backend, Compiled, Executable, Partition
 from engine.backends.gpu_acc.discovery import Gpu, discover
+from engine.backends.gpu_acc.magnitudes import Magnitudes
 from engine.backends.gpu_acc.operators import as_run, refusal
 from engine.backends.gpu_acc.program import compile_partition
 from engine.backends.gpu_acc.survey import Survey
@@ -30,6 +31,7 @@ class GpuAcc(Backend):
         self._given = device
         self._gpu = Gpu(device.name) if device else discover()
         self._surveys: WeakKeyDictionary[Graph, Survey] = WeakKeyDictionary()
+        self._sums: dict[tuple[str, int | None], float] = {}
         self._uploaded: WeakValueDictionary[tuple[str, bool], Any] = WeakValueDictionary()
 
     def info(self) -> BackendInfo:
@@ -73,7 +75,8 @@ class GpuAcc(Backend):
 
     def compile(self, partition: Partition, graph: Graph) -> Compiled:
         device = self._device()
-        return compile_partition(partition, graph, self._survey(graph), device.place.type, device.fuses_conv)
+        magnitudes = Magnitudes(graph.constants, self._sums)
+        return compile_partition(partition, graph, self._survey(graph), magnitudes, device.place.type, device.fuses_conv)
 
     def load(self, program: Any, threads: int) -> Executable:
         from engine.backends.gpu_acc.runner import Runner

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 import torch
 
+from engine.backends.gpu_acc.steps import Step
+
 
 @dataclass
 class Findings:
@@ -14,8 +16,8 @@ class Findings:
     on_device: dict[str, torch.Tensor] = field(default_factory=dict)
     on_host: dict[str, torch.Tensor] = field(default_factory=dict)
     sums: list[torch.Tensor] = field(default_factory=list)
-    """Of the watched tensors. A sum is finite only if every term is."""
-    masked: list[bool] = field(default_factory=list)
+    """Of the watched tensors, or their largest magnitudes. Either is finite only if every value is."""
+    watched: list[Step] = field(default_factory=list)
     extremes: list[torch.Tensor] = field(default_factory=list)
     """The least and the greatest of each tensor of indices."""
     bounds: list[range] = field(default_factory=list)
@@ -31,8 +33,11 @@ class Findings:
 
     def is_alarming(self, sums: Sequence[float], extremes: Sequence[int]) -> bool:
         finite = (
-            math.isfinite(total) or (masked and total < 0)
-            for total, masked in zip(sums, self.masked, strict=True)
+            math.isfinite(total) or (step.masked and total < 0)
+            for total, step in zip(sums, self.watched, strict=True)
         )
         inside = (extreme in bounds for extreme, bounds in zip(extremes, self.bounds, strict=True))
         return self.overflowed_on_host or not (all(finite) and all(inside))
+
+    def is_over_a_ceiling(self, sums: Sequence[float]) -> bool:
+        return any(0 < step.ceiling < total for total, step in zip(sums, self.watched, strict=True))

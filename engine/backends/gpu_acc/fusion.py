@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from engine.backends.gpu_acc.magnitudes import Magnitudes
 from engine.backends.gpu_acc.steps import Step
 from engine.ir.dtypes import HALVES
 from engine.ir.graph import BIAS, DATA, FULLY_CONNECTED, WEIGHTS, Graph
@@ -13,7 +14,7 @@ _CHANNEL_MULTIPLE = 8
 
 
 def fuse(
-    steps: Sequence[Step], graph: Graph, fuses_conv: Callable[[str], bool]
+    steps: Sequence[Step], graph: Graph, magnitudes: Magnitudes, fuses_conv: Callable[[str], bool]
 ) -> tuple[list[Step], dict[str, Step]]:
     """The steps that run, and for each layer that is part of a fused step, that step."""
     readers = defaultdict(list)
@@ -44,6 +45,9 @@ def fuse(
             activation = follower(add or step, "Relu") if fuses_conv(step.dtype) else None
         residual = [name for name in add.inputs if name != step.outputs[0]] if add else []
         if activation is None or step.inputs[DATA] in residual:
+            continue
+        # No test of a run would see a NaN that comes from constants, and a fused Relu would hide it.
+        if not (magnitudes.has_tame_weights(step) and graph.constants.keys().isdisjoint([step.inputs[DATA], *residual])):
             continue
         fused = by_last_layer[activation.layer] = replace(
             step,

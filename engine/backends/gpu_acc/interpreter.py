@@ -12,7 +12,7 @@ from engine.backends.gpu_acc.faults import first_line, is_the_servers_fault
 from engine.backends.gpu_acc.findings import Findings
 from engine.backends.gpu_acc.kernels import KERNELS, Call
 from engine.backends.gpu_acc.steps import DOWNLOAD, UPLOAD, Step
-from engine.backends.gpu_acc.tensors import as_array, torch_dtype
+from engine.backends.gpu_acc.tensors import as_array, peak, torch_dtype
 from engine.control import Run
 from engine.errors import InvalidInput, TooLarge
 from engine.ir import traits
@@ -133,9 +133,9 @@ class Pass:
         for result in results if step.watched else ():
             if step.on_host:
                 self._findings.overflowed_on_host |= not result.isfinite().all()
-            else:
-                self._findings.sums.append(result.sum(dtype=torch.float32))
-                self._findings.masked.append(step.masked)
+            elif result.numel():
+                self._findings.sums.append(peak(result) if step.ceiling else result.sum(dtype=torch.float32))
+                self._findings.watched.append(step)
 
 
 class CarefulPass(Pass):

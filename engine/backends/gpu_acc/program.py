@@ -1,12 +1,13 @@
-"""A partition as two lists of steps: fused, to run; and one a layer, to inspect and to find a fault."""
+"""A partition as lists of steps: fused, to run; wary, with more tests for large values; and one a layer, to inspect."""
 
 from collections.abc import Callable
 
 from engine.backends.base import Compiled, Partition, snake_case
 from engine.backends.gpu_acc.fusion import fuse
+from engine.backends.gpu_acc.magnitudes import Magnitudes
 from engine.backends.gpu_acc.steps import DOWNLOAD, UPLOAD, Step, lay_out
 from engine.backends.gpu_acc.survey import Survey
-from engine.backends.gpu_acc.watching import with_watches
+from engine.backends.gpu_acc.watching import LARGEST_FP16, USUAL_FP16, with_watches
 from engine.ir.dtypes import SHORT_NAMES
 from engine.ir.graph import BIAS, WEIGHTS, Graph
 
@@ -14,10 +15,10 @@ _COPIES = {UPLOAD: "host_to_device", DOWNLOAD: "device_to_host"}
 
 
 def compile_partition(
-    partition: Partition, graph: Graph, survey: Survey, place: str, fuses_conv: Callable[[str], bool]
+    partition: Partition, graph: Graph, survey: Survey, magnitudes: Magnitudes, place: str, fuses_conv: Callable[[str], bool]
 ) -> Compiled:
     layers, steps = zip(*lay_out(partition, graph, survey), strict=True)
-    fused, parts = fuse(steps, graph, fuses_conv)
+    fused, parts = fuse(steps, graph, magnitudes, fuses_conv)
     on_device = dict.fromkeys(
         name for step in steps for name in step.device_inputs if name in graph.constants
     )
@@ -32,7 +33,8 @@ def compile_partition(
         "opset": graph.opset,
         "inputs": partition.inputs,
         "outputs": partition.outputs,
-        "fused": [vars(step) for step in with_watches(fused)],
+        "fused": [vars(step) for step in with_watches(fused, magnitudes, USUAL_FP16)],
+        "wary": [vars(step) for step in with_watches(fused, magnitudes, LARGEST_FP16)],
         "separate": [vars(step) for step in steps],
         "host_constants": [(name, graph.constants[name]) for name in on_host],
         "device_constants": [

@@ -30,8 +30,8 @@ class Runner:
     def __init__(self, program: Mapping[str, Any], device: Device, uploaded: Uploaded) -> None:
         self._device = device
         self._inputs, self._outputs = program["inputs"], program["outputs"]
-        self._fused, self._separate = (
-            Schedule(program[name], program["opset"]) for name in ("fused", "separate")
+        self._fused, self._wary, self._separate = (
+            Schedule(program[name], program["opset"]) for name in ("fused", "wary", "separate")
         )
         self._read_on_host = {name for step in self._fused.steps for name in step.host_inputs}
         self._constants = {name: from_array(array) for name, array in program["host_constants"]}
@@ -132,8 +132,15 @@ class Runner:
         outputs = {name: self._device.download(tensor) for name, tensor in findings.on_device.items()}
         tests = [list(map(self._device.download, each)) for each in (findings.sums, findings.extremes)]
         self._device.wait()
-        alarming = findings.is_alarming(*(each[0].tolist() if each else () for each in tests))
-        return None if alarming else outputs | findings.on_host
+        sums, extremes = (each[0].tolist() if each else () for each in tests)
+        if findings.is_alarming(sums, extremes):
+            return None
+        if findings.is_over_a_ceiling(sums):
+            if self._fused is not self._wary:  # This network's values are larger than most.
+                self._fused = self._wary
+                self._device.recordings.clear(self._weights)
+            return None
+        return outputs | findings.on_host
 
 
 @contextmanager

@@ -30,6 +30,8 @@ class Step:
     """Whether a plain run tests that its outputs are finite."""
     masked: bool = False
     """Whether minus infinity passes that test."""
+    ceiling: float = 0
+    """If it is set, the test is that no value is larger, whatever its sign."""
 
     @property
     def narrows(self) -> bool:

@@ -1,5 +1,7 @@
 """Between NumPy's arrays and PyTorch's tensors on the host."""
 
+import math
+
 import torch
 
 from engine.ir.dtypes import BFLOAT16, Array, numpy_dtype
@@ -27,3 +29,8 @@ def from_array(array: Array, *, channels_last: bool = False) -> torch.Tensor:
     layout = torch.channels_last if channels_last else torch.contiguous_format
     dtype = torch_dtype(array.dtype.name)
     return filled(torch.empty(array.shape, dtype=dtype, device="cpu", memory_format=layout), array)
+
+
+def peak(tensor: torch.Tensor) -> torch.Tensor:
+    """The largest magnitude, or NaN if there is one."""
+    return torch.linalg.vector_norm(tensor, math.inf, dtype=torch.float32)

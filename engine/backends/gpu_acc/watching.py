@@ -1,62 +1,98 @@
-"""Chooses the tensors that a plain run tests for overflow.
+"""Chooses the tensors that a plain run tests.
 
 The libraries round as they store and report nothing, and each test reads a whole tensor. But an infinity stays
-infinite or NaN through most layers, so it is enough to look where one could vanish.
+infinite or NaN through most layers, so it is enough to look where one could vanish. And a tensor that is found to
+be under a ceiling vouches for those after it, for as long as their weights cannot carry them out of range.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from engine.backends.gpu_acc.magnitudes import Bound, Magnitudes
 from engine.backends.gpu_acc.steps import CONVERT, DOWNLOAD, UPLOAD, Step
 from engine.ir import traits
-from engine.ir.dtypes import FLOAT16, FLOATS
-from engine.ir.graph import ATTENTION
+from engine.ir.dtypes import FLOAT16
+from engine.ir.graph import ATTENTION, BIAS, DATA
+
+LARGEST_FP16 = 65504.0
+USUAL_FP16 = 256.0
+"""The activations of most networks stay under this."""
+_WIDE_CEILING = 2.0**40
+# Half of each range, which leaves room for rounding.
+_SAFE_FP16, _SAFE_WIDE = 2.0**15, 2.0**127
 
 _BOUNDED = traits.BOUNDED | {DOWNLOAD, UPLOAD}
 # Their input may have any range. Any other layer overflows bfloat16 about where it would overflow float32.
 _NARROWING = traits.DTYPE_BOUND | {CONVERT, "Range"}
-_BRINGING_NAN = traits.PARTLY_DEFINED | {UPLOAD, "Div", "Reciprocal"}
 
 
-def with_watches(steps: Sequence[Step]) -> list[Step]:
-    exposed = {name for step in steps for name in _inputs_that_may_vanish(step)}
-    nan_sources = _nan_sources_before_fused_relus(steps)
+def with_watches(steps: Sequence[Step], magnitudes: Magnitudes, fp16_ceiling: float) -> list[Step]:
+    if not any(step.dtype == FLOAT16 or _hides_nan(step) for step in steps):
+        ceilings, bounds = dict[str, float](), dict[str, Bound]()
+    else:
+        ceilings, bounds = _ceilings(steps, magnitudes, fp16_ceiling)
+    exposed = {name for step in steps for name in _inputs_that_may_vanish(step, bounds)}
     suspects: set[str] = set()
     result = []
     for step in steps:
-        suspect = not suspects.isdisjoint(step.device_inputs) or (
-            step.dtype == FLOAT16 and step.kind not in _BOUNDED
-        )
+        may_overflow = step.dtype == FLOAT16 and step.kind not in _BOUNDED and step.outputs[0] not in bounds
+        suspect = may_overflow or not suspects.isdisjoint(step.device_inputs)
+        ceiling = max(ceilings.get(name, 0) for name in step.outputs)
         watched = (
-            (step.narrows and step.kind in _NARROWING)
+            ceiling > 0
+            or (step.narrows and step.kind in _NARROWING)
             or (suspect and not exposed.isdisjoint(step.outputs))
-            or step.layer in nan_sources
         )
         if suspect and not watched:
             suspects.update(step.outputs)
-        result.append(replace(step, watched=watched or (step.narrows and step.on_host)))
+        result.append(replace(step, watched=watched or (step.narrows and step.on_host), ceiling=ceiling))
     return result
 
 
-def _nan_sources_before_fused_relus(steps: Sequence[Step]) -> set[str]:
-    """In any dtype, such a Relu could turn a NaN into an answer that looks sound."""
-    sources, upstream = set(), set[str]()
-    for step in reversed(steps):
-        if step.attributes.get("activation") != "Relu" and upstream.isdisjoint(step.outputs):
-            continue
-        if step.kind in _BRINGING_NAN and step.dtype in FLOATS:
-            sources.add(step.layer)
-        elif not (step.narrows and step.kind in _NARROWING):  # Those are watched in any case.
-            upstream.update(step.device_inputs)
-    return sources
+def _hides_nan(step: Step) -> bool:
+    """A library's Relu may turn a NaN into zero, and so into an answer that looks sound."""
+    return step.attributes.get("activation") == "Relu"
 
 
-def _inputs_that_may_vanish(step: Step) -> Sequence[str]:
-    # A library's Relu may turn NaN into zero, so a product that has absorbed one does not carry.
+def _ceilings(
+    steps: Sequence[Step], magnitudes: Magnitudes, fp16_ceiling: float
+) -> tuple[dict[str, float], dict[str, Bound]]:
+    """The tests which show that no fused Relu meets a NaN, and the bounds that hold if they pass."""
+    dtypes = {name: step.dtype for step in steps for name in step.outputs}
+    ceilings: dict[str, float] = {}
+    bounds: dict[str, Bound] = {}
+
+    def test(name: str) -> None:
+        ceiling = fp16_ceiling if dtypes[name] == FLOAT16 else _WIDE_CEILING
+        known = bounds.get(name, Bound())
+        if known.norm or known.size > ceiling:
+            ceilings[name], bounds[name] = ceiling, Bound(ceiling)
+
+    for step in steps:
+        safe = _SAFE_FP16 if step.dtype == FLOAT16 else _SAFE_WIDE
+        if _hides_nan(step):
+            computed = [step.inputs[DATA], *step.inputs[BIAS + 1 :]]
+            for name in computed:
+                if name not in bounds or bounds[name].norm:
+                    test(name)
+            # Its sums must not overflow, or infinities of both signs could meet. Its result may, at the price
+            # of a test, but a smaller tensor costs less to test.
+            allowed = safe if magnitudes.widens(step) else _SAFE_WIDE
+            for name in computed:
+                if magnitudes.of_result(step, bounds).size > allowed:
+                    test(name)
+        if not step.on_host and (bound := magnitudes.of_result(step, bounds)).size <= safe:
+            bounds |= dict.fromkeys(step.outputs, bound)
+    return ceilings, bounds
+
+
+def _inputs_that_may_vanish(step: Step, bounds: Mapping[str, Bound]) -> Sequence[str]:
     if step.kind not in traits.KEEPING_NON_FINITE or step.dtype != FLOAT16 or "activation" in step.attributes:
         return step.device_inputs
     if step.kind == ATTENTION:
-        # A score of minus infinity gets no share, and PyTorch answers a whole row of them with zeros.
-        query, key, _, *mask = step.device_inputs
-        return [query, key, *mask]
+        # A score of minus infinity gets no share, and PyTorch answers a whole row of them with zeros. But a
+        # query or key that can only be spoilt by a norm has a spoilt value beside it, and that carries.
+        query, key, value, *mask = step.device_inputs
+        norms = {bounds.get(name, Bound()).norm for name in (query, key, value)}
+        return mask if len(norms) == 1 and all(norms) else [query, key, *mask]
     return ()

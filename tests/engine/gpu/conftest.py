@@ -1,8 +1,16 @@
+import os
+
 import pytest
 
 import engine
 from engine.backends.gpu_acc import GpuAcc
+from tests.conftest import ROOT
 from tests.engine.placement.toys import install
+
+
+def python_path(first):
+    """The caller's own stays, since the project's packages may be found only through it."""
+    return os.pathsep.join(filter(None, [str(first), str(ROOT), os.environ.get("PYTHONPATH")]))
 
 
 def offer(monkeypatch, device):

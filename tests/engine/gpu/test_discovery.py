@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from engine.backends.gpu_acc.discovery import _runs_on
-from tests.conftest import ROOT
+from tests.engine.gpu.conftest import python_path
 
 DRIVER = """
 #include <string.h>
@@ -46,7 +46,7 @@ def ask(tmp_path):
         compile_ = ["cc", "-shared", "-fPIC", *flags, "-o", tmp_path / "libcuda.so.1", "-x", "c", "-"]
         subprocess.run(compile_, input=DRIVER, text=True, check=True)
         script = ASK.format(before="" if torch else "sys.modules['torch'] = None")
-        env = os.environ | {"PYTHONPATH": f"{tmp_path}:{ROOT}", "LD_LIBRARY_PATH": str(tmp_path)}
+        env = os.environ | {"PYTHONPATH": python_path(tmp_path), "LD_LIBRARY_PATH": str(tmp_path)}
         env["NARROWCAST_GPU_MEMORY_BYTES"] = memory
         return json.loads(subprocess.check_output([sys.executable, "-c", script], env=env))
 

@@ -104,6 +104,56 @@ def test_a_fused_relu_does_not_hide_a_nan(device, precision, first, value):
         assert np.isnan(only(result.outputs)).tolist() == [[False] * 8, [True] * 8]
 
 
+def spoilt(array, value):
+    array = array.copy()
+    array.flat[0] = value
+    return array
+
+
+SIGNS = np.float32([1, -1] * 4)[:, None] * ONES
+HIDDEN_NANS = {
+    "a weight": (lambda model, x: model.Gemm(x, spoilt(ONES, np.nan), ZEROS), 1),
+    "a bias": (lambda model, x: model.Gemm(x, ONES, spoilt(ZEROS, np.nan)), 1),
+    "zero times an infinite weight": (lambda model, x: model.Gemm(x, spoilt(ONES, np.inf), ZEROS), 0),
+    "a constant before it": (lambda model, x: model.Gemm(model.Add(x, spoilt(ZEROS, np.nan)), ONES, ZEROS), 1),
+    "an overflow before it": (lambda model, x: model.Gemm(model.Exp(x), SIGNS, ZEROS), 100),
+    "an overflow, many products on": (lambda model, x: model.Gemm(grown(model, x), SIGNS, ZEROS), 1e3),
+    "a softmax of nothing": (lambda model, x: model.Gemm(model.Softmax(model.Log(x)), ONES, ZEROS), 0),
+}
+
+
+def grown(model, x):
+    for _ in range(12):
+        x = model.Relu(model.Gemm(x, ONES * 128, ZEROS))
+    return x
+
+
+@pytest.mark.parametrize("precision", [{}, {**BF16, "scope": "network"}])
+@pytest.mark.parametrize("source", HIDDEN_NANS)
+def test_a_fused_relu_hides_no_nan_wherever_it_comes_from(device, precision, source):
+    model, (product, value) = Model(), HIDDEN_NANS[source]
+    proto, feed = model.build(model.Relu(product(model, model.input("x", [2, 8])))), {"x": ONES[:2] * value}
+    expected = np.isnan(only(optimize(proto, literal(backends=["CpuRef"])).run(feed)))
+    assert expected.any()
+    for result in in_every_way(optimize(proto, literal(backends=["GpuAcc"], **precision)), feed):
+        np.testing.assert_array_equal(np.isnan(only(result.outputs)), expected)
+
+
+def test_a_tensor_under_its_ceiling_vouches_for_the_next_until_a_request_shows_larger_values(simulated):
+    proto, feed = mlp(depth=7), {"x": normal(2, 32)}
+    network, tests = optimize(proto, literal(**FP16)), []
+    for scale in (1, 1000):
+        scaled = {"x": feed["x"] * scale}
+        for result in [network.execute(scaled) for _ in range(20)]:
+            assert not result.overflowed
+            assert distance(result.outputs, onnx_runtime(proto, scaled)) < 5e-3
+        simulated.counts.clear()
+        network.run(scaled)
+        assert simulated.counts == {"replays": 1, "waits": 1}
+        tests.append(simulated.last_capture.count("linalg_vector_norm"))
+    assert tests == [2, 6]
+
+
 def test_a_mask_of_minus_infinity_does_not_slow_every_run(simulated):
     model = Model()
     masked = model.Where(np.tri(8, dtype=bool), model.MatMul(model.input("x", [8, 8]), ONES), -np.inf)

@@ -217,10 +217,10 @@ def test_sizes_are_worked_out_on_the_host_and_a_replay_waits_once(simulated):
     assert simulated.counts == {"replays": 1, "waits": 1}
 
 
-def test_a_transformer_in_fp16_is_tested_for_overflow_only_at_its_queries_keys_and_output(simulated):
+def test_a_transformer_in_fp16_is_tested_for_overflow_only_at_its_output(simulated):
     network = optimize(encoder(), Options(**FP16))
     in_every_way(network, tokens(6, 3))
-    assert simulated.last_capture.count("sum") == 2 * ops(network).count("Attention") + 1
+    assert simulated.last_capture.count("sum") == 1
 
 
 def test_a_size_that_the_device_computes_with_is_copied_once_for_each_shape(device):

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
+from tests.engine.gpu.conftest import python_path
 from tests.engine.models import FP16, distance, encoder, mlp, normal, onnx_runtime, tokens
-from tests.service.harness import ROOT, Server, assert_error
+from tests.service.harness import Server, assert_error
 
 # Python imports this at the start of the server and of its workers.
 STAND_IN = """
@@ -33,7 +34,7 @@ gpu_acc.GpuAcc._open = staticmethod(device)
 @pytest.fixture
 def server(device, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(STAND_IN)
-    env = {} if device.place.type == "cuda" else {"PYTHONPATH": f"{tmp_path}:{ROOT}"}
+    env = {} if device.place.type == "cuda" else {"PYTHONPATH": python_path(tmp_path)}
     server = Server(tmp_path / "data", env=env, wrapper=[])  # A fork would miss sitecustomize.
     yield server
     server.stop()
