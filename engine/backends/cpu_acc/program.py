@@ -15,6 +15,7 @@ from engine.backends.cpu_acc.steps import RESIDUAL, Prepared, Step
 from engine.backends.cpu_acc.translate import translate
 from engine.ir.dtypes import FLOATS, SHORT_NAMES, Array
 from engine.ir.graph import Graph, Layer
+from engine.ir.rows import works_on_rows
 
 _ABSENT = -1
 _OVERWRITERS = frozenset({"conv", "depthwise_conv", "fully_connected"})
@@ -28,7 +29,7 @@ def compile_partition(partition: Partition, graph: Graph, isa: str, prepared: di
     slots = _Slots(graph, prepared)
     outputs = [(slots.of(name), graph.dtype(name)) for name in partition.outputs]
     kept = {slot for slot, _ in outputs}
-    program = {
+    program: dict[str, Any] = {
         "isa": isa,
         "inputs": [(slots.of(name), graph.dtype(name)) for name in partition.inputs],
         "outputs": outputs,
@@ -40,6 +41,10 @@ def compile_partition(partition: Partition, graph: Graph, isa: str, prepared: di
         "slot_count": slots.count,
     }
     running = {layer.name: hosts.get(layer.name, layer) for layer in partition.layers}
+    apart = {running[layer.name].name for layer in partition.layers if not works_on_rows(layer, graph)}
+    for entry in program["fused"]:
+        joined = "Leads" if entry["op"] == "fully_connected" else "Follows"
+        entry["row_use"] = "Apart" if entry["layer"] in apart else joined
     return Compiled(
         program, {name: _kernel(host, short.steps[host.name], isa) for name, host in running.items()}
     )

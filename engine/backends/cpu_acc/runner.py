@@ -10,7 +10,7 @@ import numpy as np
 
 from engine.backends.base import Expected, Screened, Shortcut
 from engine.backends.cpu_acc import _native
-from engine.backends.cpu_acc.lanes import deal, row_use
+from engine.backends.cpu_acc.lanes import deal
 from engine.control import Observer, Run, RunControl
 from engine.errors import InvalidInput, TooLarge
 from engine.ir.dtypes import Array, dtype_name, numpy_dtype
@@ -50,8 +50,8 @@ class Runner:
 
     @cached_property
     def _joins_rows(self) -> bool:
-        constants = dict(self._program["constants"])
-        self._fused.set_row_uses(uses := [row_use(step, constants) for step in self._program["fused"]])
+        uses = [_native.RowUse[step["row_use"]] for step in self._program["fused"]]
+        self._fused.set_row_uses(uses)
         return _native.RowUse.Leads in uses
 
     def _typed(self, outputs: Sequence[Array]) -> list[Array]:

@@ -12,8 +12,6 @@ RESIDUAL = 4
 """The input of a product step that is added to its result, after data, weights, bias and column scales."""
 MULTIPLIERS = 5
 """The input by which a calibrated int8 product multiplies its data's channels, before it quantizes them."""
-GRID = 7
-"""The input with the step and the lowest value that a product rounds its data to. A step of zero spans all rows."""
 
 
 class Refusal(Exception):

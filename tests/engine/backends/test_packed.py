@@ -29,6 +29,10 @@ BETWEEN = {
     "a residual that broadcasts": lambda m, x: m.Add(product(m, x), over_tokens(m, x)),
     "a product that broadcasts": lambda m, x: m.Add(product(m, over_tokens(m, x)), x),
     "one number for each row": lambda m, x: m.Mul(product(m, x), m.ReduceMax(x, axes=[2])),
+    "a norm that is written out": lambda m, x: m.Div(
+        y := product(m, x), m.Sqrt(m.ReduceMean(m.Pow(y, 2.0), axes=[-1]))
+    ),
+    "a choice and a softmax in each row": lambda m, x: m.Softmax(m.Where(m.Less(y := product(m, x), 0.0), x, y)),
     "a constant that adds rows": lambda m, x: m.Mul(product(m, over_tokens(m, x)), normal(5, WIDTH)),
     "a norm over tokens": lambda m, x: m.LayerNormalization(product(m, x), np.float32([2]), axis=1),
     "a softmax over tokens": lambda m, x: m.Softmax(product(m, x), axis=1),
@@ -71,12 +75,8 @@ def test_each_request_gets_its_own_answer(name, count, on_one_thread):
 
 def test_the_rows_are_really_joined(monkeypatch):
     """A step that is wrongly said to keep rows apart then mixes the requests."""
+    monkeypatch.setattr("engine.backends.cpu_acc.program.works_on_rows", lambda layer, graph: True)
     source, plan = built(lambda model, x: model.Softmax(x, axis=0))
-
-    def lie(step, constants):
-        return lanes.RowUse.Follows if step["op"] == "softmax" else lanes.row_use(step, constants)
-
-    monkeypatch.setattr("engine.backends.cpu_acc.runner.row_use", lie)
     found = np.concatenate([only(outputs) for outputs in plan.run_each(feeds()[::6], Run())], axis=1)
     together = np.concatenate([feed["x"] for feed in feeds()[::6]], axis=1).swapaxes(0, 1)
     assert_allclose(found.swapaxes(0, 1), only(onnx_runtime(source, {"x": together})), atol=1e-4)
