@@ -94,7 +94,7 @@ RESIZINGS = {
 def reading_its_own_size(resize):
     model = Model()
     resized = resize(model, model.Conv(model.input("x", [1, 3, 10, 10]), normal(4, 3, 1, 1)))
-    count = model.Cast(model.ReduceProd(model.Shape(resized)), to=1)
+    count = model.Cast(model.Size(resized), to=1)  # CpuAcc has these, whether or not they are folded.
     return model.build(model.Add(resized, model.Expand(count, model.Shape(resized))))
 
 
