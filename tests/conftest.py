@@ -48,3 +48,6 @@ def shared_models():
 def placement_ignores_the_clock(monkeypatch):
     """On a busy machine, or under the sanitizers, a timing could move the layers that a test is about."""
     monkeypatch.setattr("engine.pipeline.races._LEAST_GAIN_MS", float("inf"))
+    monkeypatch.setattr(
+        "engine.pipeline.verification.settle_device", lambda graph, policy, *_: (graph, policy)
+    )

@@ -136,7 +136,7 @@ class Backend(ABC):
         return layer
 
     def widens(self, layer: Layer) -> bool:
-        """Whether `as_run` gives the layer wider weights, so that a later preference may be faster."""
+        """Whether `as_run` gives the layer wider weights, where it has no kernel for their format."""
         return False
 
     @abstractmethod

@@ -4,11 +4,10 @@ A build should not depend on noise. Noise only ever adds time, so each side coun
 rival must win by a wide margin, and a partition that is over in a moment is never timed.
 """
 
-import math
-import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import Any
 
 from engine.accuracy.baseline import Baseline
@@ -17,6 +16,7 @@ from engine.backends.base import Backend, Executable, Partition
 from engine.control import Run
 from engine.ir.graph import Graph
 from engine.ir.precision import is_lowered
+from engine.pipeline.turns import Work, best_so_far
 from engine.placement.assign import Exclusions, Policy
 from engine.runtime.compiler import Build
 from engine.runtime.plan import Stage
@@ -28,9 +28,6 @@ _TURN_SECONDS = 0.02
 _MOST_SAMPLES = 3
 # The rival needs its own copy of the weights, and so many mean products, at which it does not win.
 _MOST_WEIGHT_BYTES = 16 * 2**20
-
-Work = Sequence[Callable[[], object]]
-"""A call for each sample."""
 
 
 def with_faster_placement(
@@ -47,8 +44,12 @@ def with_faster_placement(
     if not (barred := _outpaced(build, policy, feeds, threads)):
         return outcome
     moved = verify(replace(policy, barred=barred))
-    before, after = ([partial(_run, each.build, feed) for feed in feeds] for each in (outcome, moved))
-    return moved if _race(before, lambda: after, lead=1) else outcome
+    before, after = (on_each(each.build.plan.run, feeds) for each in (outcome, moved))
+    return moved if _race(before, lambda: after, len(feeds), lead=1) else outcome
+
+
+def on_each(run: Callable[[Any, Run], object], samples: Sequence[Any]) -> Work:
+    return lambda: [run(sample, Run()) for sample in samples]
 
 
 def _outpaced(build: Build, policy: Policy, feeds: Sequence[Mapping[str, Any]], threads: int) -> Exclusions:
@@ -79,16 +80,15 @@ def _outpaced(build: Build, policy: Policy, feeds: Sequence[Mapping[str, Any]], 
     for feed in feeds if entrants else ():
         plan.run(feed, Run())
 
-    def work(executable: Executable, seen: Sequence[Sequence[Any]]) -> Work:
-        return [partial(executable, inputs, Run()) for inputs in seen]
-
     def rivals_work(part: Partition, seen: Sequence[Sequence[Any]]) -> Work:
         program = rival.compile(replace(part, backend=rival.id), graph).program
-        return work(rival.load(rival.rewritten(program) or program, threads), seen)
+        return on_each(rival.load(rival.rewritten(program) or program, threads), seen)
 
     barred: dict[str, dict[str, str]] = {}
     for part, executable, seen in entrants:
-        if times := _race(work(executable, seen), partial(rivals_work, part, seen), _CLEAR_LEAD):
+        if times := seen and _race(
+            on_each(executable, seen), partial(rivals_work, part, seen), len(seen), _CLEAR_LEAD
+        ):
             why = f"its partition took {times[0]:.2f} ms on the samples, and {times[1]:.2f} ms on {rival.id}"
             barred |= {layer.name: {part.backend: why} for layer in part.layers}
     return barred
@@ -105,34 +105,19 @@ def _may_race(part: Partition, graph: Graph, policy: Policy, rival: Backend) -> 
     )
 
 
-def _race(own: Work, make_rival: Callable[[], Work], lead: float) -> tuple[float, float] | None:
-    """Both times in milliseconds, if the rival is ahead after every round."""
-    own_ms, rival_ms = _best_ms(own, _TURN_SECONDS / 10), math.inf
-    if own_ms < _LEAST_GAIN_MS:
+def _race(own: Work, make_rival: Callable[[], Work], samples: int, lead: float) -> tuple[float, float] | None:
+    """Both times for one sample in milliseconds, if the rival is ahead after every round."""
+    least_gain = _LEAST_GAIN_MS * samples
+    [own_ms] = next(best_so_far([own], _TURN_SECONDS / 10))
+    if own_ms < least_gain:
         return None
     try:
         rival = make_rival()
-        rival[0]()  # A first run also plans its memory.
-        for _ in range(_ROUNDS):
-            rival_ms = min(rival_ms, _best_ms(rival, _TURN_SECONDS))
-            own_ms = min(own_ms, _best_ms(own, _TURN_SECONDS))
-            if own_ms < max(lead * rival_ms, rival_ms + _LEAST_GAIN_MS):
+        rival()  # A first run also plans its memory.
+        for best_ms, rival_ms in islice(best_so_far([own, rival], _TURN_SECONDS), _ROUNDS):
+            own_ms = min(own_ms, best_ms)
+            if own_ms < max(lead * rival_ms, rival_ms + least_gain):
                 return None
     except Exception:  # A rival that cannot load or run the layers, whatever it raises, has lost.
         return None
-    return own_ms, rival_ms
-
-
-def _best_ms(work: Work, seconds: float) -> float:
-    """For one sample, in the quickest pass."""
-    passes: list[float] = []
-    while work and sum(passes) < seconds:
-        start = time.perf_counter()
-        for call in work:
-            call()
-        passes.append(time.perf_counter() - start)
-    return min(passes) / len(work) * 1e3 if work else 0
-
-
-def _run(build: Build, feed: Mapping[str, Any]) -> object:
-    return build.plan.run(feed, Run())
+    return own_ms / samples, rival_ms / samples

@@ -15,12 +15,12 @@ from typing import Any
 
 from engine.errors import InvalidInput
 from engine.network import Network
+from engine.pipeline.turns import rounds
 from engine.runtime.host import default_threads
 
 Feed = Mapping[str, Any]
 Runner = Callable[[Feed], object]
 
-# A quick run is repeated within its turn, so that its median is not one whose weights a rival just evicted.
 _LONGEST_TURN_SECONDS = 0.02
 _ROUNDS_AIMED_AT = 20
 _ROUNDS_ON_A_SAMPLE = 3  # In a row, so that its median drops a disturbed round even if time is short.
@@ -53,8 +53,8 @@ class Timing:
     def is_slower_than(self, rival: "Timing", factor: float = 1) -> bool:
         """Whether it takes over `factor` times as long in more rounds than chance explains: a sign test."""
         slower = sum(own > factor * its for own, its in zip(self.rounds_ms, rival.rounds_ms, strict=True))
-        rounds = len(self.rounds_ms)
-        return slower == rounds or slower > rounds / 2 + math.sqrt(rounds)  # Two standard deviations.
+        count = len(self.rounds_ms)
+        return slower == count or slower > count / 2 + math.sqrt(count)  # Two standard deviations.
 
 
 @dataclass(frozen=True)
@@ -91,14 +91,13 @@ def time_networks(
     turn_seconds = min(_LONGEST_TURN_SECONDS, seconds / _ROUNDS_AIMED_AT / len(runners))
     ran: list[int] = []
     times: list[list[float]] = [[] for _ in runners]
-    shuffler, started = random.Random(0), time.perf_counter()
-    done, waited_before = 0.0, _seconds_waited_for_a_core()
+    turns = rounds([partial(lambda run: run(feeds[ran[-1]]), run) for run in runners], turn_seconds)
+    done, started, waited_before = 0.0, time.perf_counter(), _seconds_waited_for_a_core()
     while done < 1:
         progress(done)
         ran.append(order[len(ran) // _ROUNDS_ON_A_SAMPLE % len(order)])
-        # No rival always follows the same neighbour into the CPU's cache.
-        for index in shuffler.sample(range(len(runners)), len(runners)):
-            times[index].append(_take_turn(partial(runners[index], feeds[ran[-1]]), turn_seconds))
+        for rounds_ms, turn in zip(times, next(turns), strict=True):
+            rounds_ms.append(statistics.median(turn))
         done = min(len(ran) / min_rounds, (time.perf_counter() - started) / seconds if seconds else 1)
     waited = _seconds_waited_for_a_core() - waited_before
     was_busy = waited > _BUSY_SHARE * threads * (time.perf_counter() - started)
@@ -115,16 +114,6 @@ def _feeds(network: Network, samples: Sequence[Any]) -> list[Feed]:
     if (example := network.example_inputs()) is None:
         raise InvalidInput("no request could be made up for this model, so it cannot be timed. Give samples.")
     return [example]
-
-
-def _take_turn(run: Callable[[], object], seconds: float) -> float:
-    runs: list[float] = []
-    end = (now := time.perf_counter()) + seconds
-    while not runs or now < end:
-        run()
-        before, now = now, time.perf_counter()
-        runs.append(now - before)
-    return statistics.median(runs) * 1e3
 
 
 def _seconds_waited_for_a_core() -> float:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from engine.accuracy.baseline import Baseline
 from engine.accuracy.budget import Budget
@@ -13,8 +14,8 @@ from engine.backends.base import BackendFailed
 from engine.description import RaisedLayer
 from engine.ir.graph import Graph
 from engine.options import Placement
+from engine.pipeline.devices import settle_device
 from engine.pipeline.races import with_faster_placement
-from engine.pipeline.widening import settle_widening
 from engine.placement.assign import Policy
 from engine.runtime.compiler import Compiler
 
@@ -34,18 +35,20 @@ class Verification:
     on_trial: Callable[[], None]
 
     def run(self, policy: Policy) -> tuple[Outcome, Policy]:
-        """The policy comes back without any backend that broke down."""
+        """The policy comes back without any backend that broke down, or whose device was the slower."""
+        graph = self.lowered
         try:
-            outcome = self._under(policy)
+            graph, policy = settle_device(graph, policy, self.baseline, self.threads)
+            outcome = self._under(graph, policy)
         except BackendFailed as failure:
-            policy = policy.without(failure.backend, str(failure).rstrip("."))
+            graph, policy = self.lowered, policy.without(failure.backend, str(failure).rstrip("."))
             if not policy.preferences:
                 raise
-            outcome = self._under(policy)
-        return with_faster_placement(outcome, policy, self.baseline, self.threads, self._under), policy
+            outcome = self._under(graph, policy)
+        verify = partial(self._under, graph)
+        return with_faster_placement(outcome, policy, self.baseline, self.threads, verify), policy
 
-    def _under(self, policy: Policy) -> Outcome:
-        graph, policy = settle_widening(self.lowered, policy, self.baseline, self.threads)
+    def _under(self, graph: Graph, policy: Policy) -> Outcome:
         feeds = self.split.calibrating.in_baseline(self.baseline).stacks.feeds
         graph, uncalibrated = calibrate(graph, feeds, Compiler(policy, self.threads))
         ladder, compiler = Ladder(graph, self.unquantized), Compiler(policy, self.threads)

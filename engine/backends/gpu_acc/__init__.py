@@ -76,7 +76,9 @@ class GpuAcc(Backend):
     def compile(self, partition: Partition, graph: Graph) -> Compiled:
         device = self._device()
         magnitudes = Magnitudes(graph.constants, self._sums)
-        return compile_partition(partition, graph, self._survey(graph), magnitudes, device.place.type, device.fuses_conv)
+        return compile_partition(
+            partition, graph, self._survey(graph), magnitudes, device.place.type, device.fuses_conv
+        )
 
     def load(self, program: Any, threads: int) -> Executable:
         from engine.backends.gpu_acc.runner import Runner

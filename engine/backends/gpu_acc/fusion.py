@@ -47,7 +47,10 @@ def fuse(
         if activation is None or step.inputs[DATA] in residual:
             continue
         # No test of a run would see a NaN that comes from constants, and a fused Relu would hide it.
-        if not (magnitudes.has_tame_weights(step) and graph.constants.keys().isdisjoint([step.inputs[DATA], *residual])):
+        if not (
+            magnitudes.has_tame_weights(step)
+            and graph.constants.keys().isdisjoint([step.inputs[DATA], *residual])
+        ):
             continue
         fused = by_last_layer[activation.layer] = replace(
             step,

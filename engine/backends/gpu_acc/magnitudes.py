@@ -36,7 +36,9 @@ class Magnitudes:
             width = self._constants[step.inputs[WEIGHTS]].size
             # A scale of one number says nothing of the row's width.
             if width > 1 and step.attributes.get("axis", -1) == -1:
-                return Bound(math.sqrt(width) * self._largest(step, WEIGHTS) + self._largest(step, BIAS), step.layer)
+                return Bound(
+                    math.sqrt(width) * self._largest(step, WEIGHTS) + self._largest(step, BIAS), step.layer
+                )
         if step.kind in _NO_LARGER or data.size == math.inf:
             return data
         if step.kind in traits.WEIGHTED:

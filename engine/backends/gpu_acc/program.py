@@ -15,7 +15,12 @@ _COPIES = {UPLOAD: "host_to_device", DOWNLOAD: "device_to_host"}
 
 
 def compile_partition(
-    partition: Partition, graph: Graph, survey: Survey, magnitudes: Magnitudes, place: str, fuses_conv: Callable[[str], bool]
+    partition: Partition,
+    graph: Graph,
+    survey: Survey,
+    magnitudes: Magnitudes,
+    place: str,
+    fuses_conv: Callable[[str], bool],
 ) -> Compiled:
     layers, steps = zip(*lay_out(partition, graph, survey), strict=True)
     fused, parts = fuse(steps, graph, magnitudes, fuses_conv)

@@ -32,7 +32,9 @@ BETWEEN = {
     "a norm that is written out": lambda m, x: m.Div(
         y := product(m, x), m.Sqrt(m.ReduceMean(m.Pow(y, 2.0), axes=[-1]))
     ),
-    "a choice and a softmax in each row": lambda m, x: m.Softmax(m.Where(m.Less(y := product(m, x), 0.0), x, y)),
+    "a choice and a softmax in each row": lambda m, x: m.Softmax(
+        m.Where(m.Less(y := product(m, x), 0.0), x, y)
+    ),
     "a constant that adds rows": lambda m, x: m.Mul(product(m, over_tokens(m, x)), normal(5, WIDTH)),
     "a norm over tokens": lambda m, x: m.LayerNormalization(product(m, x), np.float32([2]), axis=1),
     "a softmax over tokens": lambda m, x: m.Softmax(product(m, x), axis=1),

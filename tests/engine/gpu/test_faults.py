@@ -115,7 +115,10 @@ HIDDEN_NANS = {
     "a weight": (lambda model, x: model.Gemm(x, spoilt(ONES, np.nan), ZEROS), 1),
     "a bias": (lambda model, x: model.Gemm(x, ONES, spoilt(ZEROS, np.nan)), 1),
     "zero times an infinite weight": (lambda model, x: model.Gemm(x, spoilt(ONES, np.inf), ZEROS), 0),
-    "a constant before it": (lambda model, x: model.Gemm(model.Add(x, spoilt(ZEROS, np.nan)), ONES, ZEROS), 1),
+    "a constant before it": (
+        lambda model, x: model.Gemm(model.Add(x, spoilt(ZEROS, np.nan)), ONES, ZEROS),
+        1,
+    ),
     "an overflow before it": (lambda model, x: model.Gemm(model.Exp(x), SIGNS, ZEROS), 100),
     "an overflow, many products on": (lambda model, x: model.Gemm(grown(model, x), SIGNS, ZEROS), 1e3),
     "a softmax of nothing": (lambda model, x: model.Gemm(model.Softmax(model.Log(x)), ONES, ZEROS), 0),

@@ -12,6 +12,7 @@ STAND_IN = """
 import functools
 from pathlib import Path
 from engine.backends import gpu_acc
+from engine.pipeline import devices
 
 @functools.cache
 def device():
@@ -26,6 +27,7 @@ def device():
 
     return Failing()
 
+devices._CLEAR_WIN = 0  # The CPU is faster than a stand-in.
 gpu_acc.discover = lambda: gpu_acc.Gpu("a stand-in")
 gpu_acc.GpuAcc._open = staticmethod(device)
 """

@@ -7,7 +7,7 @@ import pytest
 from engine import Options, optimize
 from engine.backends.cpu_acc.runner import Runner
 from engine.backends.cpu_ort.session import Session
-from engine.pipeline import races
+from engine.pipeline import turns
 from tests.engine.models import FP16, Model, distance, mlp, normal, onnx_runtime
 
 FEED = {"x": normal(4, 32)}
@@ -21,8 +21,8 @@ def placement_ignores_the_clock():
 @pytest.fixture
 def takes(monkeypatch):
     """Sets what a run costs on each backend, in milliseconds: a number, or a function of the call's count."""
-    clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
-    monkeypatch.setattr(races, "time", clock)
+    clock = SimpleNamespace(now=0.0)
+    monkeypatch.setattr(turns, "perf_counter", lambda: clock.now)
 
     def charge(executable, ms):
         run, calls = executable.__call__, iter(range(10**6))
