@@ -71,17 +71,16 @@ class Networks:
         built = await self.built(record := await self.current(ref))
         return self._document(await self._publish(record, built, name, replaces, None), built)
 
-    async def default_for(self, task: str | None, modality: str, preferred: str | None) -> str:
-        """The name for a request that gives none. With no `task`, any will do."""
+    async def default_for(
+        self, task: str | None, modality: str, preferred: str | None, made_for: Collection[str] = ()
+    ) -> str:
+        """The name for a request that gives none. With no `task`, any will do whose first is among `made_for`."""
         names = []
         for name in self.registry.names():
             with suppress(NotFound, StoreUnavailable):
                 record = self.registry.resolve(name).record
-                if (
-                    record.has_tasks
-                    and record.modality == modality
-                    and task in (None, *await self._tasks(record))
-                ):
+                tasks = await self._tasks(record) if record.has_tasks and record.modality == modality else []
+                if tasks and task in (None, *tasks) and (not made_for or tasks[0] in made_for):
                     names.append(name)
         if preferred and (preferred.partition(":")[0] in names or not names):
             return preferred

@@ -53,6 +53,17 @@ def started(listed):
         server.stop()
 
 
+@pytest.fixture(scope="module")
+def pair(listed):
+    server = Server(
+        listed.parent / "pair", *(f"--model={listed.parent / name}" for name in ("embedder", "reranker"))
+    )
+    try:
+        yield ready(server)
+    finally:
+        server.stop()
+
+
 def test_a_restart_builds_nothing_and_a_changed_entry_rolls_its_name_forward(launch, tmp_path):
     (tmp_path / "net.onnx").write_bytes(models.dense())
 
@@ -148,6 +159,31 @@ def test_the_hubs_client_gets_vectors_and_similarities(started):
     assert_allclose(found, expected[:1], atol=1e-5)
     similar = InferenceClient(f"{started.url}/similarity").sentence_similarity("a cat", ["no"])
     assert_allclose(similar, [expected[1] @ expected[2]], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        # As recorded from LlamaIndex's integrations 0.6, and then from Haystack's 3.1.
+        ("/embed", {"inputs": ["a", "b"], "truncate": True}),
+        ("/rerank", {"query": "q", "texts": ["a", "b"]}),
+        ("/", {"inputs": "a", "normalize": False, "truncate": True}),
+        ("/", {"inputs": ["a", "b"], "normalize": False, "truncate": True}),
+        ("/rerank", {"query": "q", "texts": ["a", "b"], "raw_scores": False}),
+        ("/", {"query": "q", "texts": ["a", "b"]}),
+    ],
+)
+def test_one_server_answers_the_frameworks_embedders_and_rerankers(pair, path, body):
+    found = pair.http.post(path, json=body).json()
+    if "query" in body:
+        scores = 1 / (1 + np.exp([-output_of(bert(1), "q", text)[0] for text in "ab"]))
+        assert {each["index"]: each["score"] for each in found} == pytest.approx(
+            dict(enumerate(scores)), abs=1e-4
+        )
+    elif body.get("normalize", True):
+        assert_allclose(found, embeddings_of(bert(), body["inputs"]), atol=1e-5)
+    else:
+        assert_allclose(found, [output_of(bert(), text).mean(0) for text in body["inputs"]], atol=1e-5)
 
 
 def test_coheres_input_type_chooses_the_prompt(started):

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 from fastapi import APIRouter, Response
 
-from engine import InvalidInput, TaskInfo, TextModel
+from engine import InvalidInput, TextModel
 from engine.tasks.base import Answers, Limits, Reading
 from engine.tasks.classification import CLASSIFY, ClassifyRequest
 from engine.tasks.embedding import EMBED, EMBED_TOKENS, EmbeddingsRequest, TokenVectorsRequest
@@ -242,9 +242,13 @@ async def _tokenize(exchange: Exchange, given: TeiTokenizeRequest) -> Response:
 @inference_route(router, "/", TeiTextsRequest, list[Any], _TEXT, name="tei_own_task")
 async def own_task(exchange: CurrentExchange) -> Response:
     """Whichever of these routes the model was made for."""
-    document = await _document(exchange)
+    service, document = exchange.service, await _document(exchange)
     named = document.get("model")
-    info = await _task_info(exchange, named if isinstance(named, str) else None)
+    if not isinstance(named, str):
+        made_for = [task for task in _PATH_OF_TASK if (task == "rerank") == ("query" in document)]
+        named = await service.networks.default_for(None, "text", service.settings.default_model, made_for)
+    info = (await service.networks.built(await resolve(exchange, named, None))).description.task
+    assert info is not None
     if (path := _PATH_OF_TASK.get(info.tasks[0])) is None:
         raise InvalidInput(
             f"this model's task is {info.tasks[0]}, which Text Embeddings Inference has no route for."
@@ -279,9 +283,3 @@ async def tei_info(exchange: CurrentExchange, model: str = "") -> TeiInfo:
         auto_truncate=info.truncate,
         version=installed_version(),
     )
-
-
-async def _task_info(exchange: Exchange, ref: str | None) -> TaskInfo:
-    info = (await exchange.service.networks.built(await resolve(exchange, ref, None))).description.task
-    assert info is not None
-    return info
