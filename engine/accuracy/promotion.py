@@ -1,7 +1,7 @@
 """Chooses which layers to promote, and how far, from trials on some of the samples."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -14,6 +14,7 @@ from engine.ir.dtypes import FLOAT32
 
 _SHARE_OF_THE_ERROR = 0.5
 """A few samples may rank the layers if they show at least this much of the error."""
+_LEAST_NARROW_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -108,8 +109,15 @@ def choose_promotions(
         chosen = {name: Promotion(FLOAT32, cost) for name, cost in costs.items()}
         data = {name: rung for name, rung in data.items() if name not in chosen}
         costs = among(data, {**unquantized, **rungs()}, None)
+        if costs and _is_little(data.keys() - costs.keys(), ladder.half_sizes):
+            costs = dict.fromkeys(data) | costs
         chosen |= {name: Promotion(data[name], cost) for name, cost in costs.items()}
 
     from_quantized = {name: dtype for name, dtype in from_quantized.items() if name not in chosen}
     costs = among(from_quantized, {**kept, **rungs()}, savings)
     return chosen | {name: Promotion(from_quantized[name], cost) for name, cost in costs.items()}
+
+
+def _is_little(narrow: Iterable[str], sizes: Mapping[str, int]) -> bool:
+    """Whether so few products would keep 16-bit data that the converters around them would cost more."""
+    return sum(sizes.get(name, 0) for name in narrow) < _LEAST_NARROW_SHARE * sum(sizes.values())

@@ -94,6 +94,8 @@ class Backend(ABC):
     """It runs nearly any float32 layer well. It takes small partitions, and models that nothing else gets right."""
     runs_control_flow: ClassVar[bool] = False
     """It is given an If, Loop or Scan whole when it has all of the layers inside."""
+    compiles_bodies: ClassVar[bool] = False
+    """It gets those bodies as graphs, converters and all, rather than written as ONNX again."""
     is_unproven: ClassVar[bool] = False
     """It may take a layer and then get it wrong, so the guard suspects its layers first."""
     may_wait: ClassVar[bool] = False

@@ -56,6 +56,20 @@ def result_shape(body: Graph, slot: int) -> tuple[Dim, ...] | None:
     )
 
 
+def empty_stacks(layer: Layer) -> list[tuple[str, list[int]]]:
+    """For each output that gains an entry with every trip: an entry's dtype, and its shape after no trips."""
+    if layer.kind == "If":
+        return []
+    body = layer.bodies[BODY]
+    return [
+        (
+            body.dtype(body.results[slot]),
+            [size if isinstance(size, int) else 0 for size in result_shape(body, slot) or ()],
+        )
+        for slot in range((layer.kind == "Loop") + carried_count(layer), len(body.results))
+    ]
+
+
 def flattened(graph: Graph) -> Graph:
     """All layers as one graph, for following a value through control flow. It cannot run, and loops make cycles.
 

@@ -112,6 +112,8 @@ def _reading(layer: Layer, dtype: str, *slots: int) -> Layer:
 
 
 def _lower_product(layer: Layer, graph: Graph, target: str) -> Layer:
+    if layer.kind in traits.RECURRENT:  # Its data is mostly its own state, which is never rounded.
+        return _lower_weights(layer, graph, target)
     if layer.kind not in traits.WEIGHTED or layer.reads[DATA] != FLOAT32:
         return layer
     shape = graph.types[layer.inputs[WEIGHTS]].shape

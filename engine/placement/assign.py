@@ -63,33 +63,39 @@ def assign(graph: Graph, policy: Policy, exclusions: Exclusions) -> Graph:
         if layer.kind in traits.MEASURES:  # They read no values, so they never need a converter.
             layer = replace(layer, reads=(written.get(layer.inputs[0], graph.dtype(layer.inputs[0])),))
         if layer.bodies:
-            layers.append(_assign_bodies(layer, policy, exclusions))
+            layers.append(_assign_bodies(layer, graph, policy, exclusions))
         else:
             layers.append(assigner.place(layer, [policy.pin(layer), *policy.preferences]))
         written |= zip(layer.outputs, layers[-1].writes, strict=True)
     return assigner.finish(layers)
 
 
-def _assign_bodies(layer: Layer, policy: Policy, exclusions: Exclusions) -> Layer:
+def _assign_bodies(layer: Layer, graph: Graph, policy: Policy, exclusions: Exclusions) -> Layer:
     """Control flow goes with most of its layers. The plan steps it, unless their backend can take it whole."""
     layer = replace(
         layer, bodies={key: assign(body, policy, exclusions) for key, body in layer.bodies.items()}
     )
     inner = list(layer.inner_layers())
     used = Counter(each.backend for each, _ in inner)
-    backend = used.most_common(1)[0][0] if used else _for_empty_bodies(layer, policy)
+    backend = used.most_common(1)[0][0] if used else _for_empty_bodies(layer, policy, exclusions)
+    taker = policy.backends[backend]
     is_whole = (
         len(used) <= 1
-        and MISFIT not in layer.metadata
-        and policy.backends[backend].runs_control_flow
+        and taker.runs_control_flow
         and backend not in exclusions.get(layer.name, ())
-        and not any(each.is_stepped or _needs_converters(each, body) for each, body in inner)
+        and not any(each.is_stepped for each, _ in inner)
+        and (
+            taker.refusal(layer, graph) is None
+            if taker.compiles_bodies
+            else MISFIT not in layer.metadata and not any(_needs_converters(*each) for each in inner)
+        )
     )
     return replace(layer, backend=backend, is_stepped=not is_whole)
 
 
-def _for_empty_bodies(layer: Layer, policy: Policy) -> str:
-    whole = (name for name in policy.preferences if policy.backends[name].runs_control_flow)
+def _for_empty_bodies(layer: Layer, policy: Policy, exclusions: Exclusions) -> str:
+    allowed = (name for name in policy.preferences if name not in exclusions.get(layer.name, ()))
+    whole = (name for name in allowed if policy.backends[name].runs_control_flow)
     for name in (policy.pin(layer), *whole, *policy.preferences):
         if name and name in policy.backends:
             return name

@@ -4,6 +4,8 @@ Each partition costs a call and a copy, and splits what its neighbours' backend 
 weights always pays for that. Of any other, its backend is the judge.
 """
 
+from collections.abc import Iterable
+
 from engine.backends.base import Backend
 from engine.ir import traits
 from engine.ir.graph import FULLY_CONNECTED, WEIGHTS, Graph, Layer
@@ -38,13 +40,18 @@ def _light_bodies(placed: Graph, policy: Policy, general: Backend) -> dict[str, 
             if layer.is_stepped
             else []
         )
-        if all(
-            not policy.pin(each) and not _has_large_weights(each, body) and _may_move(each, body, general)
-            for each, body in inner
-        ):
+        if _are_light(inner, policy, general):
             why = f'"{layer.name}" has too few weights inside to pay for running it step by step'
             exclusions |= {each.name: {each.backend: why} for each, _ in inner if each.backend != general.id}
     return exclusions
+
+
+def _are_light(inner: Iterable[tuple[Layer, Graph]], policy: Policy, general: Backend) -> bool:
+    return all(
+        layer.bodies
+        or (not (policy.pin(layer) or _has_large_weights(layer, body)) and _may_move(layer, body, general))
+        for layer, body in inner
+    )
 
 
 def _unpaid(placed: Graph, policy: Policy, general: Backend) -> dict[str, dict[str, str]]:
@@ -52,16 +59,23 @@ def _unpaid(placed: Graph, policy: Policy, general: Backend) -> dict[str, dict[s
     if len(used) == 1:
         return {}
     parts = partition(placed)
+
+    def may_move(layer: Layer) -> bool:
+        if layer.bodies:
+            return not policy.pin(layer) and _are_light(layer.inner_layers(), policy, general)
+        return not policy.pin(layer) and _may_move(layer, placed, general)
+
     for name in policy.preferences:
         others = [policy.backends[other] for other in used - {name}]
         exclusions = {
-            layer.name: {name: f"it would be in a partition too small to pay for {cost}"}
+            each.name: {name: f"it would be in a partition too small to pay for {cost}"}
             for part in parts
             if part.backend == name
-            and not any(layer.bodies for layer in part.layers)
+            and not any(layer.is_stepped for layer in part.layers)
             and (cost := policy.backends[name].unpaid_cost(part, others))
-            and all(not policy.pin(layer) and _may_move(layer, placed, general) for layer in part.layers)
+            and all(map(may_move, part.layers))
             for layer in part.layers
+            for each in (layer, *(inner for inner, _ in layer.inner_layers()))
         }
         if exclusions:
             return exclusions

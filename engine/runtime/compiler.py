@@ -128,13 +128,11 @@ class Compiler:
                 Stage(number, part.backend, part.inputs, part.outputs, compiled.program, executable)
             )
             for layer in compiled.layers or part.layers:
-                layers += describe_whole(
-                    opened.get(layer.name, layer), graph, compiled.kernels[layer.name], number
-                )
+                layers += describe_whole(opened.get(layer.name, layer), graph, compiled.kernels, number)
         return Plan(stages, results, constants, watched, layers)
 
     def _closed(self, graph: Graph, suspects: Mapping[str, str]) -> Graph:
-        """With the control flow that a backend takes whole as one opaque layer. The rest is stepped."""
+        """With control flow in the form in which its backend takes it whole. The rest is stepped."""
 
         def is_whole(layer: Layer) -> bool:  # Only the plan can watch a tensor inside a body.
             inside = (name for body in layer.bodies.values() for each in body.graphs() for name in each.types)
@@ -142,16 +140,27 @@ class Compiler:
                 name in suspects for name in set(inside) - set(layer.captures)
             )
 
-        closed = close_bodies(graph, is_whole)
+        left_open = {
+            layer
+            for layer in graph.layers
+            if layer.bodies and self._policy.backends[layer.backend].compiles_bodies
+        }
+        compiled = {  # A converter inside may have gone elsewhere.
+            layer
+            for layer in left_open
+            if is_whole(layer) and all(each.backend == layer.backend for each, _ in layer.inner_layers())
+        }
+        closed = close_bodies(graph, lambda layer: layer not in left_open and is_whole(layer))
         refused = {
             before
             for before, after in zip(graph.layers, closed.layers, strict=True)
             if before is not after and self._policy.backends[after.backend].refusal(after, closed)
         }
         if refused:
-            closed = close_bodies(graph, lambda layer: layer not in refused and is_whole(layer))
+            closed = close_bodies(graph, lambda layer: layer not in refused | left_open and is_whole(layer))
         return closed.with_layers(
-            replace(each, is_stepped=True) if each.bodies else each for each in closed.layers
+            replace(each, is_stepped=True) if each.bodies and each not in compiled else each
+            for each in closed.layers
         )
 
 

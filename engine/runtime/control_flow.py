@@ -11,7 +11,7 @@ import numpy as np
 from engine.control import Run, string_sizes
 from engine.errors import InvalidInput, TooLarge
 from engine.ir import dtypes
-from engine.ir.control_flow import BODY, branch_for, carried_count, result_shape
+from engine.ir.control_flow import BODY, branch_for, carried_count, empty_stacks
 from engine.ir.dtypes import Array
 from engine.ir.graph import Graph, Layer
 
@@ -25,8 +25,6 @@ _BYTES_PER_ARRAY = 128
 def write_program(layer: Layer, graph: Graph) -> dict[str, Any]:
     """Everything but the bodies' plans."""
     body = next(iter(layer.bodies.values()))
-    carried = carried_count(layer)
-    stacked = () if layer.kind == "If" else range((layer.kind == "Loop") + carried, len(body.results))
     return {
         "layer": layer.name,
         "kind": layer.kind,
@@ -35,13 +33,10 @@ def write_program(layer: Layer, graph: Graph) -> dict[str, Any]:
         "outputs": layer.outputs,
         "constants": [(name, graph.constants[name]) for name in layer.inputs if name in graph.constants],
         "captures": len(layer.captures),
-        "carried": carried,
+        "carried": carried_count(layer),
         "formals": {key: [info.name for info in each.inputs] for key, each in layer.bodies.items()},
         "counter_shapes": [info.shape for info in body.inputs[:2]] if layer.kind == "Loop" else None,
-        "empty": [
-            (body.dtype(body.results[slot]), [size or 0 for size in result_shape(body, slot) or ()])
-            for slot in stacked
-        ],
+        "empty": empty_stacks(layer),
     }
 
 

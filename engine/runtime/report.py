@@ -20,13 +20,19 @@ _Weight = tuple[str, tuple[int, ...]]
 """Its dtype and its shape."""
 
 
-def describe_whole(layer: Layer, graph: Graph, kernel: str, partition: int) -> list[LayerInfo]:
-    """The layer, and after it any layers inside, which the same kernel runs."""
-    inside = {
-        key: [info for inner in body.layers for info in describe_whole(inner, body, kernel, partition)]
-        for key, body in layer.bodies.items()
-    }
-    return [_describe(layer, graph, kernel, partition), *_adopted(layer, inside)]
+def describe_whole(layer: Layer, graph: Graph, kernels: Mapping[str, str], partition: int) -> list[LayerInfo]:
+    """The layer, and after it any layers inside. One that has no kernel of its own is run by its parent's."""
+
+    def described(layer: Layer, graph: Graph, kernel: str) -> list[LayerInfo]:
+        inside = {
+            key: [
+                info for each in body.layers for info in described(each, body, kernels.get(each.name, kernel))
+            ]
+            for key, body in layer.bodies.items()
+        }
+        return [_describe(layer, graph, kernel, partition), *_adopted(layer, inside)]
+
+    return described(layer, graph, kernels[layer.name])
 
 
 def describe_stepped(

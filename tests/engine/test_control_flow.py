@@ -15,7 +15,8 @@ from tests.engine.accuracy.decoders import decoder
 from tests.engine.models import BF16, FP16, Model, distance, named, normal, only, onnx_runtime, weights
 
 WIDTH = 32
-STEPPED = {"backends": ["CpuAcc", "CpuRef"]}
+NATIVE, STEPPED = {"backends": ["CpuAcc", "CpuRef"]}, {"backends": ["CpuRef"]}
+either_way = pytest.mark.parametrize("placement", [NATIVE, STEPPED], ids=["native", "stepped"])
 TRUE, FALSE = np.array(True), np.array(False)
 
 
@@ -122,7 +123,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("options", [{}, STEPPED, {"backends": ["CpuRef"]}], ids=str)
+@pytest.mark.parametrize("options", [{}, NATIVE, STEPPED], ids=str)
 def test_float32_gives_the_models_own_answers(case, options):
     model, feeds = CASES[case]
     network = optimize(model, Options(**options), feeds)
@@ -177,7 +178,8 @@ def test_both_branches_are_calibrated_for_int8():
 
 def test_layers_say_where_they_are_and_who_stepped_them():
     model, feeds = CASES["if"]
-    stepped, whole = (optimize(model, Options(**options), feeds) for options in (STEPPED, {}))
+    placements = (STEPPED, {}, {"pin_backends": {"If": "CpuOrt"}})
+    stepped, native, whole = (optimize(model, Options(**options), feeds) for options in placements)
     assert [(layer.name, layer.parent, layer.body) for layer in stepped.layers] == [
         ("choice", None, None),
         ("then/dense", "choice", "then_branch"),
@@ -186,7 +188,38 @@ def test_layers_say_where_they_are_and_who_stepped_them():
     assert stepped.layers[0].kernel == "stepped_if"
     assert stepped.to_dot().count("style=dashed") == 2
     assert {(layer.backend, layer.kernel) for layer in whole.layers} == {("CpuOrt", "onnxruntime")}
-    assert "too few weights" in named(whole, "then/dense").reason
+    assert (native.layers[0].kernel, native.summary.partitions) == ("native_if", 1)
+    assert named(native, "then/dense").kernel.startswith("fully_connected")
+
+
+def test_a_light_body_that_cpu_acc_cannot_take_whole_goes_to_onnx_runtime():
+    network = optimize(choice(dense(1), lambda body, x: body.Softsign(x)))
+    assert {layer.backend for layer in network.layers} == {"CpuOrt"}
+    assert "too few weights" in named(network, "then/dense").reason
+
+
+def test_a_light_branch_among_layers_of_onnx_runtime_joins_them():
+    model = choice(dense(1), dense(2))
+    model.graph.node.append(helper.make_node("Softsign", ["choice.out"], ["y"]))
+    model.graph.output[0].name = "y"
+    assert optimize(model).summary.partitions == 1
+
+
+@either_way
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_scan_of_no_trips_gives_its_first_state_and_an_empty_stack(placement, axis):
+    model = scan(scan_input_axes=[axis], scan_output_axes=[axis], scan_output_directions=[1])
+    feed = {"start": normal(3, WIDTH), "steps": normal(3, 3, WIDTH)}
+    network, nothing = optimize(model, Options(**placement), [feed]), np.take(feed["steps"], [], axis)
+    state, stacked = network.run(feed | {"steps": nothing}).values()
+    assert np.array_equal(state, feed["start"]) and stacked.shape == nothing.shape
+
+
+@either_way
+def test_a_fault_inside_a_body_names_the_inner_layer(placement):
+    model = loop(lambda body, state, trip: body.Gather(state, body.Expand(trip, [2]), name="lookup"))
+    with pytest.raises(InvalidInput, match=r'^(?!.*"loop").*"lookup"'):
+        optimize(model, Options(**placement), [counted(1)]).run(counted(3))
 
 
 def test_branches_may_use_the_same_names_for_different_things():
@@ -234,7 +267,7 @@ def test_an_overflow_inside_a_branch_is_run_again_in_float32():
 def test_a_rule_follows_a_value_into_a_branch():
     model = Model()
     angle = model.Mul("x", 3.0, name="angle")
-    network = optimize(choice(lambda body, x: body.Sin(angle), dense(2), model), Options(**FP16, **STEPPED))
+    network = optimize(choice(lambda body, x: body.Sin(angle), dense(2), model), Options(**FP16, **NATIVE))
     assert named(network, "angle").dtype == "float32"
     assert "an angle" in named(network, "angle").reason
 
@@ -256,12 +289,13 @@ def test_a_branch_that_no_sample_ran_is_not_lowered():
     assert 'no sample ran the else_branch of "choice"' in weighted["else_branch"].reason
 
 
-def test_a_profile_covers_every_trip_and_only_the_branch_that_ran():
+@either_way
+def test_a_profile_covers_every_trip_and_only_the_branch_that_ran(placement):
     model = loop(lambda body, state, trip: body.Add(state, 1.0, name="count"), stacks=False)
     feed = {"x": np.zeros((1, WIDTH), np.float32), "trips": np.array(5)}
-    found = optimize(model, Options(**STEPPED), [feed]).execute(feed, debug=True).measurements["count"]
+    found = optimize(model, Options(**placement), [feed]).execute(feed, debug=True).measurements["count"]
     assert (found.min, found.max) == (1, 5)
-    branching = optimize(CASES["if"][0], Options(**STEPPED))
+    branching = optimize(CASES["if"][0], Options(**placement))
     times = branching.execute(flagged(False), profile=True).measurements
     assert {name: time.ms > 0 for name, time in times.items()} == {
         "choice": True,
@@ -271,7 +305,7 @@ def test_a_profile_covers_every_trip_and_only_the_branch_that_ran():
 
 
 def test_a_profile_opens_no_session_for_each_trip(monkeypatch):
-    options = Options(pin_backends={"Tanh": "CpuOrt"}, **STEPPED)
+    options = Options(pin_backends={"Tanh": "CpuOrt"}, **NATIVE)
     network, opened = optimize(loop(recurrence), options, [counted(1)]), []
     monkeypatch.setattr(
         session, "open_session", lambda *given, own=session.open_session: opened.append(1) or own(*given)
@@ -281,25 +315,30 @@ def test_a_profile_opens_no_session_for_each_trip(monkeypatch):
     assert distance(result.outputs, onnx_runtime(loop(recurrence), counted(50))) < 1e-5
 
 
-def test_the_outputs_of_a_loop_of_no_trips_belong_to_the_caller():
+@either_way
+def test_the_outputs_of_a_loop_of_no_trips_belong_to_the_caller(placement):
     feed = counted(0)
-    state, stacked = optimize(loop(recurrence), Options(**STEPPED), [counted(1)]).run(feed).values()
+    state, stacked = optimize(loop(recurrence), Options(**placement), [counted(1)]).run(feed).values()
     assert np.array_equal(state, feed["x"]) and not np.shares_memory(state, feed["x"])
     assert len(stacked) == 0
 
 
-def test_a_stepped_loop_obeys_the_runs_limits():
-    endless = optimize(loop(lambda body, state, trip: state, stacks=False), Options(**STEPPED), [counted(1)])
+@either_way
+def test_a_loop_obeys_the_runs_limits(placement):
+    endless = optimize(
+        loop(lambda body, state, trip: state, stacks=False), Options(**placement), [counted(1)]
+    )
     control = RunControl()
     threading.Timer(0.05, control.cancel).start()
     with pytest.raises(Cancelled):
         endless.execute(counted(2**62), control=control)
-    stacking = optimize(loop(recurrence), Options(**STEPPED), [counted(1)])
+    stacking = optimize(loop(recurrence), Options(**placement), [counted(1)])
     with pytest.raises(TooLarge, match='"loop"'):
         stacking.execute(counted(2**62), control=RunControl(2**20))
 
 
-def test_trips_that_cannot_be_stacked_are_refused_by_name():
+@either_way
+def test_trips_that_cannot_be_stacked_are_refused_by_name(placement):
     model = loop(lambda body, state, trip: body.Concat(state, state, axis=0))
     with pytest.raises(InvalidInput, match=r'"loop".*\[4, 32\] and then \[8, 32\]'):
-        optimize(model, Options(**STEPPED), [counted(1)]).run(counted(2))
+        optimize(model, Options(**placement), [counted(1)]).run(counted(2))

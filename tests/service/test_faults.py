@@ -110,4 +110,4 @@ def test_a_request_that_crashed_onnx_runtime_is_answered_or_refused_without_a_cr
         assert output(reply).tolist() == [-(2**63)]
     else:
         shapes = [tensor["shape"] for tensor in reply.json()["outputs"].values()]
-        assert {"scan-no-trips": [2, 0, 4], "lstm-no-batch": [2, 1, 0, 8]}[name] in shapes
+        assert {"scan-no-trips": [2, 0, 4], "lstm-no-batch": [2, 1, 0, 16]}[name] in shapes

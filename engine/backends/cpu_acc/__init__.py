@@ -15,6 +15,8 @@ ISA_VARIABLE = "NARROWCAST_ISA"
 
 class CpuAcc(Backend):
     id = "CpuAcc"
+    runs_control_flow = True
+    compiles_bodies = True
     weight_formats = tuple(QUANTIZED_FORMATS)
     native_modules = (f"{__name__}._native",)
 

@@ -32,22 +32,17 @@ def _pad(layer: Layer, graph: Graph) -> Step:
     mode = layer.attributes.get("mode", "constant")
     require(mode in ("constant", "edge", "reflect"), f"its Pad has no {mode} mode")
     require(not layer.input(3), "its Pad takes no axes")
-    pads = layer.attributes.get("pads") or constant_input(layer, graph, 1, "pads").reshape(-1).tolist()
-    require(all(0 <= size < 2**31 for size in pads), "its Pad does not crop")
+    fixed = {"pads": layer.attributes["pads"]} if "pads" in layer.attributes else {}
     if mode != "constant":
-        return Step(
-            "pad_from_edges",
-            layer.inputs[:1],
-            {"pads": pads, "reflects": int(mode == "reflect")},
-            kernel="pad",
-        )
+        settings = {**fixed, "reflects": int(mode == "reflect")}
+        return Step("pad_from_edges", [layer.inputs[0], "", layer.input(1)], settings, kernel="pad")
     value = (
         constant_input(layer, graph, 2, "values")
         if layer.input(2)
         else np.asarray(layer.attributes.get("value", 0))
     )
     require(value.size == 1, "its Pad needs a single value")
-    return Step("pad", [layer.inputs[0], filled(value, layer.writes[0])], {"pads": pads})
+    return Step("pad", [layer.inputs[0], filled(value, layer.writes[0]), layer.input(1)], fixed)
 
 
 def _depth_to_space(layer: Layer, graph: Graph) -> Step:

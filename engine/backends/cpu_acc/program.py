@@ -1,18 +1,20 @@
 """A partition as two lists of steps over one table of slots: fused, to run; and one a layer, to inspect."""
 
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any
 
 import numpy as np
 
 from engine.backends.base import Compiled, Partition
+from engine.backends.cpu_acc.control_flow import bodies_in_order
 from engine.backends.cpu_acc.fusion import Fused, fuse
 from engine.backends.cpu_acc.groups import Group, group
 from engine.backends.cpu_acc.int8_conv import hand_over_bytes
 from engine.backends.cpu_acc.round_trips import Shortened
 from engine.backends.cpu_acc.steps import RESIDUAL, Prepared, Step
 from engine.backends.cpu_acc.translate import translate
+from engine.ir import traits
 from engine.ir.dtypes import FLOATS, SHORT_NAMES, Array
 from engine.ir.graph import Graph, Layer
 from engine.ir.rows import works_on_rows
@@ -40,14 +42,27 @@ def compile_partition(partition: Partition, graph: Graph, isa: str, prepared: di
         "constants": list(slots.constants.items()),
         "slot_count": slots.count,
     }
+    bodies = {
+        layer.name: [
+            compile_partition(_whole(body, partition), body, isa, prepared) for body in bodies_in_order(layer)
+        ]
+        for layer in partition.layers
+        if layer.bodies
+    }
+    program["bodies"] = {name: [body.program for body in compiled] for name, compiled in bodies.items()}
     running = {layer.name: hosts.get(layer.name, layer) for layer in partition.layers}
     apart = {running[layer.name].name for layer in partition.layers if not works_on_rows(layer, graph)}
     for entry in program["fused"]:
         joined = "Leads" if entry["op"] == "fully_connected" else "Follows"
         entry["row_use"] = "Apart" if entry["layer"] in apart else joined
-    return Compiled(
-        program, {name: _kernel(host, short.steps[host.name], isa) for name, host in running.items()}
-    )
+    kernels = {name: _kernel(host, short.steps[host.name], isa) for name, host in running.items()}
+    for body in chain(*bodies.values()):
+        kernels |= body.kernels
+    return Compiled(program, kernels)
+
+
+def _whole(body: Graph, outer: Partition) -> Partition:
+    return Partition(outer.backend, body.layers, tuple(info.name for info in body.inputs), body.results)
 
 
 class _Slots:
@@ -85,7 +100,7 @@ def _schedule(groups: Sequence[Group], slots: _Slots, kept: set[int]) -> list[di
             "outputs": [slots.of(tensor) for tensor in fused.last.outputs if tensor],
             "tensors": [tensor for tensor in fused.last.outputs if tensor],
             "releases": [],
-            "dtype": fused.last.writes[0],
+            "dtype": next(filter(None, fused.last.writes)),
             "dtypes": [dtype for dtype in fused.last.writes if dtype],
             "integers": {name: fused.step.listed(name) for name in fused.step.integers},
             "numbers": dict(fused.step.numbers),
@@ -116,7 +131,9 @@ def _mark_ending_residual(group: Sequence[dict[str, Any]]) -> None:
 
 def _kernel(layer: Layer, step: Step, isa: str) -> str:
     name = step.kernel or step.op
-    if step.op.startswith("fully_connected") or step.op.endswith("conv"):
+    if layer.bodies:
+        return f"native_{name}"
+    if step.op.startswith("fully_connected") or step.op.endswith("conv") or layer.kind in traits.RECURRENT:
         return f"{name}_{step.isa or isa}"
     dtype = layer.writes[0] if layer.writes[0] in FLOATS else layer.reads[0]
     return f"{name}_{SHORT_NAMES.get(dtype, dtype)}_{step.isa or isa}"

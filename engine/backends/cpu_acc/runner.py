@@ -24,11 +24,19 @@ class Runner:
         self._program = program
         self._threads = threads
         self._output_dtypes = [numpy_dtype(dtype) for _, dtype in program["outputs"]]
-        self._fused = self._load("fused")
+        self._fused = self._load(program, "fused")
 
     @cached_property
     def _separate(self) -> _native.Program:
-        return self._load("separate")
+        return self._load(self._program, "separate")
+
+    @cached_property
+    def _steps_by_layer(self) -> dict[str, Mapping[str, Any]]:
+        """In bodies too."""
+        programs = [self._program]
+        for program in programs:
+            programs += chain(*program["bodies"].values())
+        return {step["layer"]: step for program in programs for step in program["separate"]}
 
     def __call__(self, inputs: Sequence[Array], run: Run) -> list[Array]:
         arrays = [_as_bits(array) for array in inputs]
@@ -80,8 +88,7 @@ class Runner:
 
         return run
 
-    def _load(self, schedule: str) -> _native.Program:
-        source = self._program
+    def _load(self, source: Mapping[str, Any], schedule: str) -> _native.Program:
         program = _native.Program(source["slot_count"], source["isa"], self._threads)
         for slot, array in source["constants"]:
             program.add_constant(slot, _native.DType[dtype_name(array.dtype)], _as_bits(array))
@@ -100,17 +107,19 @@ class Runner:
                 step["integers"],
                 step["numbers"],
             )
+            for body in source["bodies"].get(step["layer"], ()):
+                program.add_body_to_last_step(self._load(body, schedule))
             if "closes_group" in step:
                 program.group_last_steps(*step["closes_group"])
         return program
 
-    def _relay(self, observer: Observer) -> Callable[[int, float, list[Array]], None]:
-        def relay(index: int, ms: float, outputs: list[Array]) -> None:
-            step = self._program["separate"][index]
+    def _relay(self, observer: Observer) -> Callable[[str, float, list[Array]], None]:
+        def relay(layer: str, ms: float, outputs: list[Array]) -> None:
+            step = self._steps_by_layer[layer]
             arrays = (
                 array.view(numpy_dtype(dtype)) for array, dtype in zip(outputs, step["dtypes"], strict=True)
             )
-            observer(step["layer"], ms, dict(zip(step["tensors"], arrays, strict=True)))
+            observer(layer, ms, dict(zip(step["tensors"], arrays, strict=True)))
 
         return relay
 

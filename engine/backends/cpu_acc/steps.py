@@ -55,6 +55,11 @@ def constant_input(layer: Layer, graph: Graph, slot: int, role: str) -> Array:
     return graph.constants[layer.inputs[slot]]
 
 
+def wanted_outputs(layer: Layer) -> dict[str, Sequence[int]]:
+    """For an operator whose outputs may be omitted."""
+    return {"wanted": [position for position, tensor in enumerate(layer.outputs) if tensor]}
+
+
 def filled(value: float | int | Array, dtype: str) -> Prepared:
     array = convert(np.asarray(value).reshape(()), dtype)
     return Prepared(f"{dtype} {array.tobytes().hex()}", lambda: array)

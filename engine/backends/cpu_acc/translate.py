@@ -7,10 +7,10 @@ from dataclasses import replace
 import numpy as np
 
 from engine.backends.base import snake_case
-from engine.backends.cpu_acc import images, int8_conv, own_quantization, products
+from engine.backends.cpu_acc import control_flow, images, int8_conv, own_quantization, products, recurrent
 from engine.backends.cpu_acc._native import DType, Unary
 from engine.backends.cpu_acc.steps import Refusal, Rule, Step, constant_input, filled, require
-from engine.ir import dtypes
+from engine.ir import dtypes, traits
 from engine.ir.dtypes import FLOATS
 from engine.ir.formats.exact import INT4_WEIGHTS
 from engine.ir.graph import Graph, Layer, Opaque
@@ -27,11 +27,15 @@ def translate(layer: Layer, graph: Graph) -> Step:
     require(graph.opset >= 7, f"it does not run opset {graph.opset}")
     for dtype in sorted(layer.dtypes - ({INT4_WEIGHTS.dtype} if layer.weight_format else set())):
         require(dtype in DType.__members__, f"it has no {dtype} tensors")
-    has_several = layer.kind in ("DynamicQuantizeLinear", "Split")
-    require(has_several or not any(layer.outputs[1:]), f"its {layer.op} has one output only")
-    require(layer.outputs[0] and (not has_several or all(layer.outputs)), "an output is omitted")
+    if layer.kind in traits.RECURRENT | traits.CONTROL_FLOW:
+        require(any(layer.outputs), "every output is omitted")
+    else:
+        has_several = layer.kind in ("DynamicQuantizeLinear", "Split")
+        require(has_several or not any(layer.outputs[1:]), f"its {layer.op} has one output only")
+        require(layer.outputs[0] and (not has_several or all(layer.outputs)), "an output is omitted")
     for name, value in layer.attributes.items():
-        require(not isinstance(value, Opaque), f'its {layer.op} cannot take this "{name}"')
+        is_read = not isinstance(value, Opaque) or (name == "activations" and layer.kind in traits.RECURRENT)
+        require(is_read, f'its {layer.op} cannot take this "{name}"')
     return own_quantization.FORMAT_RULES.get(layer.weight_format, RULES[layer.kind])(layer, graph)
 
 
@@ -129,6 +133,18 @@ def _gather_nd(layer: Layer, graph: Graph) -> Step:
     return Step("gather_nd", layer.inputs)
 
 
+def _scatter_nd(layer: Layer, graph: Graph) -> Step:
+    require(layer.attributes.get("reduction", "none") == "none", "its ScatterND has no reduction")
+    return Step("scatter_nd", layer.inputs)
+
+
+def _random_normal_like(layer: Layer, graph: Graph) -> Step:
+    require("seed" not in layer.attributes, "it draws no numbers from a seed")
+    require(layer.writes[0] in FLOATS, f"it draws no {layer.writes[0]} numbers")
+    numbers = {"mean": layer.attributes.get("mean", 0.0), "scale": layer.attributes.get("scale", 1.0)}
+    return Step("random_normal_like", layer.inputs, numbers=numbers)
+
+
 def _cumulative_sum(layer: Layer, graph: Graph) -> Step:
     require(not any(layer.attributes.values()), "its CumSum is neither exclusive nor reversed")
     return Step("cum_sum", layer.inputs)
@@ -148,13 +164,15 @@ _reduction = _direct(axes=None, keepdims=1, noop_with_empty_axes=0)
 
 RULES: dict[str, Rule] = {
     **{kind: _only(FLOATS, rule) for kind, rule in products.RULES.items()},
+    **control_flow.RULES,
+    **recurrent.RULES,
     **images.RULES,
     **own_quantization.RULES,
     "Conv": _only(FLOATS, _conv),
     # Elementwise.
     **_each("Add Div Max Min Mul Sub Sum", _of_two),
     **_each("And Equal Greater GreaterOrEqual Less LessOrEqual Not Or Xor Cast Where", _direct()),
-    **_each("Ceil Cos Floor IsNaN Log Pow Sin", _only(FLOATS, _direct())),
+    **_each("Ceil Cos Floor IsNaN Log Pow Sin Softplus", _only(FLOATS, _direct())),
     **_each(
         "Abs Erf Exp Gelu HardSigmoid HardSwish LeakyRelu Neg Reciprocal Relu Sigmoid Sqrt Tanh",
         _only(FLOATS, _activation),
@@ -162,20 +180,22 @@ RULES: dict[str, Rule] = {
     "PRelu": _only(FLOATS, _of_two),
     "Clip": _only(FLOATS, _clip),
     # Along axes.
-    **_each("ReduceL2 ReduceMax ReduceMean ReduceMin", _only(FLOATS, _reduction)),
+    **_each("ReduceL2 ReduceMean", _only(FLOATS, _reduction)),
     **_each("LogSoftmax Softmax", _only(FLOATS, _softmax)),
-    "CumSum": _only(_INDICES, _cumulative_sum),
+    "CumSum": _only(FLOATS | _INDICES, _cumulative_sum),
     "LayerNormalization": _only(FLOATS, _layer_normalization),
-    "ReduceSum": _only(FLOATS | _INDICES, _reduction),
+    **_each("ReduceMax ReduceMin ReduceSum", _only(FLOATS | _INDICES, _reduction)),
     # Shapes, lookups and movement.
-    **_each("Expand Range Size Tile", _direct()),
+    **_each("Expand NonZero Range Size Tile", _direct()),
     **_each("Concat GatherElements", _direct(axis=0)),
     **_each("Squeeze Unsqueeze", _direct(axes=None)),
     "ConstantOfShape": _constant_of_shape,
     "Flatten": _direct(axis=1),
     "Gather": _gather,
     "GatherND": _gather_nd,
+    "RandomNormalLike": _random_normal_like,
     "Reshape": _direct(allowzero=0),
+    "ScatterND": _scatter_nd,
     "Shape": _direct(start=0, end=2**31),
     "Slice": _direct(starts=None, ends=None, axes=None),
     "Split": _direct(axis=0, split=None, num_outputs=None),

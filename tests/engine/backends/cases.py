@@ -70,7 +70,7 @@ def case(names):
     return register
 
 
-@case("Abs Ceil Cos Erf Exp Floor HardSwish Neg Relu Sigmoid Sin Tanh")
+@case("Abs Ceil Cos Erf Exp Floor HardSwish Neg Relu Sigmoid Sin Softplus Tanh")
 def unary(d, op):
     return getattr(d, op)(d.tensor(d.shape()))
 
@@ -146,14 +146,31 @@ def reduction(d, op):
     shape = d.shape((2, 1, 3), least=0 if op in ("ReduceSum", "ReduceL2") else 1)
     axes = sorted({d.axis(shape) % len(shape) for _ in range(d.pick(1, 2))})
     # Mostly positive: where a long sum cancels, its order alone moves it by more than the tolerance.
-    x = d.tensor(shape, d.pick("float32", "int64"), low=-2) if op == "ReduceSum" else d.tensor(shape)
+    dtype = "float32" if op in ("ReduceMean", "ReduceL2") else d.pick("float32", "int64", "int32")
+    x = d.tensor(shape, dtype, low=-2 if op == "ReduceSum" else None)
     return getattr(d, op)(x, *d.pick([axes], []), keepdims=d.pick(0, 1))
 
 
 @case("CumSum")
 def cumulative_sum(d, op):
     shape = d.shape((2, 1, 3))
-    return d.CumSum(d.tensor(shape, "int64"), d.axis(shape))
+    return d.CumSum(d.tensor(shape, d.pick("float32", "int64", "int32")), d.axis(shape))
+
+
+@case("NonZero")
+def non_zero(d, op):
+    values = d.values(d.shape((2, 1, 3)), d.any_dtype())
+    return d.NonZero(d.given(values * (d.random.random(values.shape) < 0.5)))
+
+
+@case("ScatterND")
+def scatter_nd(d, op):
+    shape, dtype = d.shape((2, 1, 3), least=1), d.any_dtype()
+    named = shape[: d.pick(*range(1, len(shape) + 1))]
+    places = d.random.permutation(np.argwhere(np.ones(named)))[: d.size()] - d.pick(0, 1) * np.array(named)
+    return d.ScatterND(
+        d.tensor(shape, dtype), d.given(places), d.tensor([len(places), *shape[len(named) :]], dtype)
+    )
 
 
 @case("Softmax LogSoftmax")
@@ -369,7 +386,8 @@ def slice_(d, op):
 @case("Pad")
 def pad(d, op):
     shape = d.shape((2, 1, 3), least=1)
-    return d.Pad(d.tensor(shape), [d.pick(1, 0, 3) for _ in shape * 2], *d.pick([], [1.5]))
+    pads = [d.pick(1, 0, 3, -(size // 3)) for size in shape * 2]
+    return d.Pad(d.tensor(shape), d.given(pads) if d.pick(False, True) else pads, *d.pick([], [1.5]))
 
 
 @case("Trilu")

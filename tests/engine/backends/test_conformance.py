@@ -16,6 +16,7 @@ from engine.backends.cpu_acc.kernels import usable_sets
 from engine.backends.cpu_acc.translate import RULES
 from engine.control import Run
 from engine.importers import import_model
+from engine.ir import traits
 from engine.passes.lower import lower
 from engine.passes.simplify import simplify
 from engine.placement.assign import Policy
@@ -94,4 +95,5 @@ def test_no_backend_of_the_cpu_is_left_out():
 
 
 def test_every_operator_of_cpu_acc_has_a_case():
-    assert {kind.rpartition(".")[2] for kind in RULES} == set(CASES)
+    tested_apart = traits.CONTROL_FLOW | traits.RECURRENT | traits.RANDOM
+    assert {kind.rpartition(".")[2] for kind in RULES.keys() - tested_apart} == set(CASES)

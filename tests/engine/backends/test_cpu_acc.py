@@ -284,3 +284,28 @@ def test_data_that_does_not_suit_a_layer_is_refused_by_name(op, inputs, attribut
     )
     with pytest.raises((engine.InvalidInput, engine.TooLarge), match=f'layer "it": .*{complaint}'):
         network.run(model.feed)
+
+
+@pytest.mark.parametrize(
+    ("mode", "pads"),
+    [
+        ("reflect", [0, -2, 1, 3]),
+        ("edge", [-1, 2, 2, -3]),
+        ("constant", [-5, 0, 6, 1]),
+        ("constant", [0, 9, 0, -8]),
+    ],
+)
+def test_a_pad_that_crops_agrees_with_onnx_runtime(mode, pads):
+    model = Model()
+    proto = model.build(model.Pad(model.given(normal(3, 7)), model.given(pads), mode=mode))
+    network = optimize(proto, Options(backends=["CpuAcc"]), [model.feed])
+    np.testing.assert_array_equal(only(network.run(model.feed)), only(onnx_runtime(proto, model.feed)))
+
+
+def test_random_numbers_are_fresh_and_have_the_mean_and_scale_asked_for():
+    model = Model()
+    proto = model.build(model.RandomNormalLike(model.given(normal(300, 300)), mean=3.0, scale=2.0))
+    network = optimize(proto, Options(backends=["CpuAcc"]), [model.feed])
+    first, second = (only(network.run(model.feed)) for _ in range(2))
+    assert abs(first.mean() - 3) < 0.1 and abs(first.std() - 2) < 0.1
+    assert abs(np.corrcoef(first.ravel(), second.ravel())[0, 1]) < 0.05

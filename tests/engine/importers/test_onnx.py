@@ -143,11 +143,7 @@ def test_any_construct_runs_between_lowered_layers_and_survives_saving(middle, p
         assert distance(outputs, expected) < (options.tolerance.default_max_error or 1e-5)
     assert named(network, "last").dtype == (options.target or "float32")
     assert result.measurements.keys() == {layer.name for layer in network.layers}
-    # An LSTM's weights stay in float32.
-    warns = middle is recurrent and backends is None
-    assert len(network.warnings) == (warns and bool(precision))
-    cause = "no LSTM kernel"
-    assert all(cause in warning for warning in network.warnings)
+    assert not network.warnings
 
 
 def test_a_quantised_product_does_not_saturate():

@@ -34,7 +34,7 @@ class BoundProgram {
 
     void add_input(int slot, DType dtype) {
         program_.inputs.push_back(checked(slot));
-        input_dtypes_.push_back(dtype);
+        program_.input_dtypes.push_back(dtype);
     }
 
     void add_output(int slot) { program_.outputs.push_back(checked(slot)); }
@@ -61,17 +61,21 @@ class BoundProgram {
         first.group = find_operator(op);
     }
 
+    void add_body_to_last_step(const BoundProgram& body) {
+        program_.steps.at(program_.steps.size() - 1).bodies.push_back(&body.program_);
+    }
+
     nb::list run(const std::vector<Array>& arrays, Control& control, nb::handle observer) const {
         const std::vector<Tensor> feed = borrow_all(arrays);
         std::vector<Tensor> results;
 
-        Program::Observer observe;
+        Observer observe;
         if (!observer.is_none())
-            observe = [&](size_t step, double ms, const std::vector<Tensor>& outputs) {
+            observe = [&](const Step& step, double ms, const std::vector<Tensor>& outputs) {
                 const nb::gil_scoped_acquire gil;
                 nb::list arrays;
                 for (const Tensor& output : outputs) arrays.append(to_python(detach(output)));
-                observer(step, ms, arrays);
+                observer(step.layer, ms, arrays);
             };
 
         {
@@ -113,10 +117,11 @@ class BoundProgram {
 
   private:
     std::vector<Tensor> borrow_all(const std::vector<Array>& arrays) const {
-        if (arrays.size() != input_dtypes_.size()) throw std::invalid_argument("wrong number of inputs");
+        if (arrays.size() != program_.input_dtypes.size())
+            throw std::invalid_argument("wrong number of inputs");
         std::vector<Tensor> feed;
         for (size_t index = 0; index < arrays.size(); ++index)
-            feed.push_back(borrow(arrays[index], input_dtypes_[index]));
+            feed.push_back(borrow(arrays[index], program_.input_dtypes[index]));
         return feed;
     }
 
@@ -126,7 +131,6 @@ class BoundProgram {
     }
 
     Program program_;
-    std::vector<DType> input_dtypes_;
     std::vector<RowUse> row_uses_;
     std::vector<Array> kept_alive_;
 };
@@ -227,6 +231,7 @@ NB_MODULE(_native, module) {
         .def("add_output", &BoundProgram::add_output)
         .def("add_step", &BoundProgram::add_step)
         .def("group_last_steps", &BoundProgram::group_last_steps)
+        .def("add_body_to_last_step", &BoundProgram::add_body_to_last_step, nb::keep_alive<1, 2>())
         .def("shortcut", &BoundProgram::shortcut, nb::keep_alive<0, 1>())
         .def("set_row_uses", &BoundProgram::set_row_uses)
         .def("run_packed", &BoundProgram::run_packed)

@@ -9,14 +9,16 @@ namespace narrowcast {
 
 // clang-format off
 inline constexpr std::string_view kParameterNames[] = {
-    "allowzero", "alpha", "asymmetric", "axes", "axis", "beta", "block", "blocksize", "ceil_mode", "channels",
-    "channels_first", "clips", "columns", "coordinates", "count_include_pad", "depth", "dilations", "end",
-    "ends", "ends_residual", "epsilon", "even_rows", "flattens", "floor", "function", "gates", "group",
-    "high", "k", "keepdims", "kernel", "kernel_shape", "key_order", "least_span", "low", "members",
-    "next_clips", "next_high", "next_least_span", "next_low", "noop_with_empty_axes", "num_outputs",
-    "output_order", "output_padding", "padding", "pads", "perm", "query_order", "reflects", "round_through",
-    "rounding", "scale", "split", "spread", "start", "starts", "steps", "strides", "transposed", "upper",
-    "value_order", "widens_from", "zeroes_nan",
+    "allowzero", "alpha", "asymmetric", "axes", "axis", "backwards", "beta", "block", "blocksize", "captures",
+    "carried", "ceil_mode", "channels", "channels_first", "clips", "columns", "coordinates",
+    "count_include_pad", "counter_ranks", "depth", "dilations", "end", "ends", "ends_residual", "epsilon",
+    "even_rows", "flattens", "floor", "function", "gates", "group", "high", "k", "keepdims", "kernel",
+    "kernel_shape", "key_order", "least_span", "linear_before_reset", "low", "mean", "members", "next_clips",
+    "next_high", "next_least_span", "next_low", "noop_with_empty_axes", "num_outputs", "output_order",
+    "output_padding", "padding", "pads", "perm", "query_order", "reflects", "round_through", "rounding",
+    "scale", "scan_input_axes", "scan_input_directions", "scan_output_axes", "scan_output_directions",
+    "split", "spread", "stacked", "start", "starts", "steps", "strides", "transposed", "upper", "value_order",
+    "wanted", "widens_from", "zeroes_nan",
 };
 // clang-format on
 

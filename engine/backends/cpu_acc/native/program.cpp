@@ -10,6 +10,12 @@
 namespace narrowcast {
 namespace {
 
+using Clock = std::chrono::steady_clock;
+
+double ms_since(Clock::time_point start) {
+    return std::chrono::duration<double, std::milli>(Clock::now() - start).count();
+}
+
 std::vector<Tensor> in_onnx_order(const Call& call, const std::vector<Tensor>& slots,
                                   const std::vector<int>& wanted) {
     std::vector<Tensor> tensors;
@@ -19,7 +25,8 @@ std::vector<Tensor> in_onnx_order(const Call& call, const std::vector<Tensor>& s
 
 void run_step(const Step& step, Call& call, std::vector<Tensor>& slots) {
     const auto named = [&](const std::exception& fault) {
-        return "layer \"" + step.layer + "\": " + fault.what();
+        const std::string message = fault.what();  // A layer inside a body has named itself.
+        return message.starts_with("layer \"") ? message : "layer \"" + step.layer + "\": " + message;
     };
     try {
         if (!step.op.takes_channels_last)
@@ -72,10 +79,24 @@ void Program::run(const std::vector<Tensor>& feed, Control& control, const Obser
     ThreadPool& pool = ThreadPool::shared(threads);
     const ThreadPool::Engagement engagement(pool);
     const Arena::Lease arena = Arena::lease(control.max_bytes);
-    const Resources resources{*arena, pool, control.cancelled, control.overflowed_layer};
+    const Resources resources{*arena, pool, control.cancelled, control.overflowed_layer, observe};
     std::vector<Tensor> slots = table_of(feed);
-    run_steps(0, steps.size(), slots, resources, observe);
+    run_steps(0, steps.size(), slots, resources);
     collect(outputs_in(slots, resources));
+}
+
+std::vector<Tensor> Program::run_inside(Call& call, std::vector<Tensor> feed,
+                                        std::vector<Tensor>& slots) const {
+    call.stop_if_cancelled();  // A body may have no steps.
+    REQUIRE(feed.size() == inputs.size(), "its body takes another number of inputs");
+    for (size_t index = 0; index < feed.size(); ++index) {
+        REQUIRE(feed[index].dtype == input_dtypes[index], "its body takes inputs of other dtypes");
+        slots[inputs[index]] = std::move(feed[index]);
+    }
+    const auto start = call.resources.observe ? Clock::now() : Clock::time_point();
+    run_steps(0, steps.size(), slots, call.resources);
+    if (call.resources.observe) call.ms_in_bodies += ms_since(start);
+    return in_onnx_order(call, slots, outputs);
 }
 
 std::vector<Tensor> Program::table_of(const std::vector<Tensor>& feed) const {
@@ -85,17 +106,16 @@ std::vector<Tensor> Program::table_of(const std::vector<Tensor>& feed) const {
     return slots;
 }
 
-void Program::run_steps(size_t first, size_t end, std::vector<Tensor>& slots, const Resources& resources,
-                        const Observer& observe) const {
-    using Clock = std::chrono::steady_clock;
-    auto& [arena, pool, cancelled, overflowed_layer] = resources;
+void Program::run_steps(size_t first, size_t end, std::vector<Tensor>& slots,
+                        const Resources& resources) const {
+    auto& [arena, pool, cancelled, overflowed_layer, observe] = resources;
     for (size_t index = first; index < end; ++index) {
         if (cancelled.load(std::memory_order_relaxed)) throw Cancelled();
         const Step& step = steps[index];
         if (step.group_size > 1 && index + step.group_size <= end && !observe) {
             const std::span group(&step, step.group_size);
             std::vector<Call> calls;
-            for (const Step& member : group) calls.emplace_back(member, slots, *kernels, arena, pool);
+            for (const Step& member : group) calls.emplace_back(member, slots, *kernels, resources);
             if (run_together(group, std::move(calls), overflowed_layer)) {
                 for (const Step& member : group)
                     for (const int slot : member.releases) slots[slot] = {};
@@ -104,12 +124,12 @@ void Program::run_steps(size_t first, size_t end, std::vector<Tensor>& slots, co
             }
         }
         const auto start = observe ? Clock::now() : Clock::time_point();
-        Call call(step, slots, *kernels, arena, pool);
+        Call call(step, slots, *kernels, resources);
         run_step(step, call, slots);
         if (call.overflowed() && !overflowed_layer) overflowed_layer = step.layer;
         if (observe) {
-            const std::chrono::duration<double, std::milli> elapsed = Clock::now() - start;
-            observe(index, elapsed.count(), in_onnx_order(call, slots, step.outputs));
+            const double ms = ms_since(start) - call.ms_in_bodies;
+            observe(step, ms, in_onnx_order(call, slots, step.outputs));
         }
         for (const int slot : step.releases) slots[slot] = {};
     }
@@ -117,7 +137,7 @@ void Program::run_steps(size_t first, size_t end, std::vector<Tensor>& slots, co
 
 std::vector<Tensor> Program::outputs_in(std::vector<Tensor>& slots, const Resources& resources) const {
     const Step none{};
-    return in_onnx_order(Call(none, slots, *kernels, resources.arena, resources.pool), slots, outputs);
+    return in_onnx_order(Call(none, slots, *kernels, resources), slots, outputs);
 }
 
 }  // namespace narrowcast

@@ -7,8 +7,6 @@
 
 namespace narrowcast {
 
-struct Cancelled : std::exception {};
-
 int64_t physical_memory();
 
 // One run's link to its caller, who may cancel it from another thread.
@@ -19,25 +17,17 @@ struct Control {
     std::optional<std::string> overflowed_layer;
 };
 
-// What one thread's part of a run works with.
-struct Resources {
-    Arena& arena;
-    ThreadPool& pool;
-    const std::atomic<bool>& cancelled;
-    std::optional<std::string>& overflowed_layer;
-};
-
 const Operator& find_operator(const std::string& name);
 
 // The steps of one partition. Shapes are worked out as the steps run, so a new shape costs nothing extra.
 struct Program {
-    using Observer = std::function<void(size_t step, double ms, const std::vector<Tensor>& outputs)>;
     // Receives the outputs while their memory is still the run's.
     using Collector = std::function<void(const std::vector<Tensor>& outputs)>;
 
     std::vector<Step> steps;
     std::vector<std::pair<int, Tensor>> constants;
     std::vector<int> inputs, outputs;
+    std::vector<DType> input_dtypes;
     int slot_count = 0;
     const Kernels* kernels = nullptr;
     int threads = 1;
@@ -45,10 +35,12 @@ struct Program {
     void run(const std::vector<Tensor>& feed, Control& control, const Observer& observe,
              const Collector& collect) const;
 
+    // As a body of the step that `call` runs. The table may be that of an earlier trip.
+    std::vector<Tensor> run_inside(Call& call, std::vector<Tensor> feed, std::vector<Tensor>& slots) const;
+
     // The parts of a run: a table with the constants and the feed, steps [first, end) on it, and its outputs.
     std::vector<Tensor> table_of(const std::vector<Tensor>& feed) const;
-    void run_steps(size_t first, size_t end, std::vector<Tensor>& slots, const Resources& resources,
-                   const Observer& observe = {}) const;
+    void run_steps(size_t first, size_t end, std::vector<Tensor>& slots, const Resources& resources) const;
     std::vector<Tensor> outputs_in(std::vector<Tensor>& slots, const Resources& resources) const;
 };
 

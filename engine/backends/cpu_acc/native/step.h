@@ -3,7 +3,9 @@
 
 #include <algorithm>
 #include <atomic>
+#include <functional>
 #include <map>
+#include <optional>
 #include <span>
 
 #include "arena.h"
@@ -14,6 +16,7 @@
 namespace narrowcast {
 
 class Call;
+struct Program;
 
 struct Operator {
     void (*run)(Call&) = nullptr;
@@ -42,14 +45,40 @@ struct Step {
     // The first step of a group says how many there are, and what may run them together.
     size_t group_size = 1;
     Operator group{};
+    std::vector<const Program*> bodies{};  // Of an If, a Loop or a Scan.
+};
+
+struct Cancelled : std::exception {};
+
+using Observer = std::function<void(const Step& step, double ms, const std::vector<Tensor>& outputs)>;
+
+// What one thread's part of a run works with.
+struct Resources {
+    Arena& arena;
+    ThreadPool& pool;
+    const std::atomic<bool>& cancelled;
+    std::optional<std::string>& overflowed_layer;
+    Observer observe{};
 };
 
 class Call {
   public:
-    Call(const Step& step, std::vector<Tensor>& slots, const Kernels& kernels, Arena& arena, ThreadPool& pool)
-        : kernels(kernels), step_(step), slots_(slots), arena_(arena), pool_(pool) {}
+    Call(const Step& step, std::vector<Tensor>& slots, const Kernels& kernels, const Resources& resources)
+        : kernels(kernels),
+          resources(resources),
+          step_(step),
+          slots_(slots),
+          arena_(resources.arena),
+          pool_(resources.pool) {}
 
     const Kernels& kernels;
+    const Resources& resources;
+    double ms_in_bodies = 0;  // Measured only for an observer.
+
+    const Program& body(size_t index) const { return *step_.bodies.at(index); }
+    void stop_if_cancelled() const {
+        if (resources.cancelled.load(std::memory_order_relaxed)) throw Cancelled();
+    }
 
     size_t input_count() const { return step_.inputs.size(); }
     size_t output_count() const { return step_.outputs.size(); }
@@ -65,6 +94,12 @@ class Call {
     }
     DType dtype() const { return step_.dtype; }
     void set_output(Tensor tensor, size_t index = 0) { slots_[step_.outputs.at(index)] = std::move(tensor); }
+    // For an operator whose outputs may be omitted. "wanted" lists the positions of the others.
+    bool wants_output(int64_t position) const { return std::ranges::count(integers("wanted"), position); }
+    void set_wanted_outputs(std::vector<Tensor> all) {
+        size_t index = 0;
+        for (const int64_t position : integers("wanted")) set_output(std::move(all.at(position)), index++);
+    }
 
     bool has(Key name) const { return find(step_.integers, name) || find(step_.numbers, name); }
     const Shape& integers(Key name) const { return parameter(step_.integers, name); }

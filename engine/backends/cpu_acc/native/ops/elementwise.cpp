@@ -69,6 +69,22 @@ void power(Call& call) {
     }));
 }
 
+// max(x, 0) + log(1 + e) with e = exp(-|x|). That logarithm is 2 atanh(e / (2 + e)), whose series is short.
+void softplus(Call& call) {
+    call.set_output(
+        map_runs<float, float, 1>(call, {&call.input(0)}, [&](const auto& runs, float* out, int64_t count) {
+            const float* x = runs[0];
+            for (int64_t index = 0; index < count; ++index) out[index] = -std::abs(x[index]);
+            call.kernels.unary({Unary::Exp}, out, out, count);
+            for (int64_t index = 0; index < count; ++index) {
+                const float ratio = out[index] / (2 + out[index]), square = ratio * ratio;
+                float series = 0;
+                for (int power = 13; power > 0; power -= 2) series = series * square + 2.0f / float(power);
+                out[index] = std::max(x[index], 0.0f) + ratio * series;
+            }
+        }));
+}
+
 // What x86 gives where C++ leaves it undefined.
 int64_t truncate(float value) { return std::abs(value) < 0x1p63f ? static_cast<int64_t>(value) : INT64_MIN; }
 
@@ -172,6 +188,7 @@ OperatorTable elementwise_operators() {
         {"pow", {power}},
         {"prelu", {arithmetic<Binary::PRelu>}},
         {"sin", {one_by_one<float, float, kSin>}},
+        {"softplus", {softplus}},
         {"sub", {arithmetic<Binary::Sub>}},
         {"where", {where}},
         {"xor", {comparison<std::not_equal_to<>>}},

@@ -1,6 +1,7 @@
 // Lookups by index. Every index is checked before any is followed.
 #include "ops/operators.h"
 #include "ops/strided.h"
+#include "ops/values.h"
 
 namespace narrowcast {
 namespace {
@@ -87,23 +88,73 @@ void gather_int8(Call& call) {
     call.set_output(result);
 }
 
+// The slices of input 0 that the rows of input 1 name.
+struct Slices {
+    explicit Slices(const Call& call) : indices(widened_indices(call)), offsets(indices.as<int64_t>()) {
+        const Shape &table = call.input(0).shape, strides = dense_strides(table);
+        REQUIRE(indices.rank() > 0 && indices.shape.back() > 0 && indices.shape.back() <= std::ssize(table),
+                "indices of shape " + describe(indices.shape) + " do not suit " + describe(table));
+        const int64_t depth = indices.shape.back();
+        count = indices.size() / depth, length = volume(table, depth);
+        for (int64_t slice = 0; slice < count; ++slice) {
+            int64_t offset = 0;
+            for (int64_t axis = 0; axis < depth; ++axis)
+                offset += resolve_index(offsets[slice * depth + axis], table[axis]) * strides[axis];
+            offsets[slice] = offset;
+        }
+        shape.assign(indices.shape.begin(), indices.shape.end() - 1);
+        shape.insert(shape.end(), table.begin() + depth, table.end());
+    }
+
+    Tensor indices;
+    int64_t* offsets;
+    int64_t count = 0, length = 0;
+    Shape shape;  // Of them all.
+};
+
 // Without batch dimensions.
 void gather_nd(Call& call) {
-    const Shape &table = call.input(0).shape, strides = dense_strides(table);
-    const Tensor indices = widened_indices(call);
-    REQUIRE(indices.rank() > 0 && indices.shape.back() > 0 && indices.shape.back() <= std::ssize(table),
-            "indices of shape " + describe(indices.shape) + " do not suit " + describe(table));
-    const int64_t depth = indices.shape.back(), count = indices.size() / depth;
-    int64_t* offsets = indices.as<int64_t>();
-    for (int64_t slice = 0; slice < count; ++slice) {
-        int64_t offset = 0;
-        for (int64_t axis = 0; axis < depth; ++axis)
-            offset += resolve_index(offsets[slice * depth + axis], table[axis]) * strides[axis];
-        offsets[slice] = offset;
-    }
-    Shape shape(indices.shape.begin(), indices.shape.end() - 1);
-    shape.insert(shape.end(), table.begin() + depth, table.end());
-    copy_slices(call, shape, volume(table, depth), [&](int64_t slice) { return offsets[slice]; });
+    const Slices slices(call);
+    copy_slices(call, slices.shape, slices.length, [&](int64_t slice) { return slices.offsets[slice]; });
+}
+
+// Without a reduction. Of two updates for one place, the later stands.
+void scatter_nd(Call& call) {
+    const Tensor &table = call.input(0), &updates = call.input(2);
+    const Slices slices(call);
+    REQUIRE(updates.shape == slices.shape, "updates of shape " + describe(updates.shape) +
+                                               " stand where its indices name " + describe(slices.shape));
+    const Tensor result = call.allocate(table.dtype, table.shape);
+    copy_run(table.dtype, table.data, 1, result.data, 1, table.size());
+    for (int64_t slice = 0; slice < slices.count; ++slice)
+        copy_run(table.dtype, updates.at(slice * slices.length), 1, result.at(slices.offsets[slice]), 1,
+                 slices.length);
+    call.set_output(result);
+}
+
+// As in ONNX Runtime, a scalar counts as a vector.
+void non_zero(Call& call) {
+    const Tensor& input = call.input(0);
+    const auto each_place = [&](auto visit) {
+        float buffer[kRunLength];
+        for (int64_t first = 0, size = input.size(); first < size; first += kRunLength) {
+            const int64_t length = std::min(kRunLength, size - first);
+            const float* values = read(call, input, first, 1, length, buffer);
+            for (int64_t index = 0; index < length; ++index)
+                if (values[index] != 0) visit(first + index);
+        }
+    };
+    const Shape shape = input.rank() ? input.shape : Shape{1};
+    int64_t count = 0, column = 0;
+    each_place([&](int64_t) { ++count; });
+    const Tensor result = call.allocate(DType::Int64, {std::ssize(shape), count});
+    each_place([&](int64_t place) {
+        // The input may be the caller's array, which could change between the two passes.
+        for (size_t axis = shape.size(); column < count && axis-- > 0; place /= shape[axis])
+            result.as<int64_t>()[axis * count + column] = place % shape[axis];
+        ++column;
+    });
+    call.set_output(result);
 }
 
 void gather_elements(Call& call) {
@@ -132,10 +183,9 @@ void gather_elements(Call& call) {
 }  // namespace
 
 OperatorTable gather_operators() {
-    return {{"gather", {gather}},
-            {"gather_elements", {gather_elements}},
-            {"gather_int8", {gather_int8}},
-            {"gather_nd", {gather_nd}}};
+    return {{"gather", {gather}},           {"gather_elements", {gather_elements}},
+            {"gather_int8", {gather_int8}}, {"gather_nd", {gather_nd}},
+            {"non_zero", {non_zero}},       {"scatter_nd", {scatter_nd}}};
 }
 
 }  // namespace narrowcast

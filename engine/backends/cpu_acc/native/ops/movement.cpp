@@ -1,6 +1,7 @@
 // Operators that rearrange elements without looking at them.
 #include <cstring>
 #include <numeric>
+#include <utility>
 
 #include "ops/operators.h"
 #include "ops/strided.h"
@@ -133,17 +134,37 @@ void concat(Call& call) {
     call.set_output(result);
 }
 
-const Shape& checked_pads(const Call& call) {
-    const Shape &pads = call.integers("pads"), &shape = call.input(0).shape;
-    REQUIRE(pads.size() == 2 * shape.size(),
-            "the pads " + describe(pads) + " do not suit " + describe(shape));
-    return pads;
+// The pads cover every axis. Negative ones crop the input here, and come back as zero.
+std::pair<Tensor, Shape> cropped_with_pads(const Call& call) {
+    const Tensor& input = call.input(0);
+    Shape pads = call.integers_or_input("pads", 2), shape = input.shape;
+    const auto misfit = [&] {
+        return "the pads " + describe(pads) + " do not suit " + describe(input.shape);
+    };
+    const auto is_sane = [](int64_t size) { return size > INT32_MIN && size <= INT32_MAX; };
+    REQUIRE(pads.size() == 2 * shape.size() && std::ranges::all_of(pads, is_sane), misfit());
+    if (std::ranges::all_of(pads, [](int64_t size) { return size >= 0; })) return {input, std::move(pads)};
+    const Shape strides = input.strides();
+    int64_t offset = 0;
+    for (size_t axis = 0; axis < shape.size(); ++axis) {
+        const int64_t before = std::max<int64_t>(-pads[axis], 0);
+        shape[axis] -= before + std::max<int64_t>(-pads[axis + shape.size()], 0);
+        if (shape[axis] < 0) {  // The rest comes off the other side's padding.
+            int64_t& other = pads[before ? axis + shape.size() : axis];
+            REQUIRE(other + shape[axis] >= 0, misfit());
+            other += std::exchange(shape[axis], 0);
+        }
+        offset += before * strides[axis];
+    }
+    for (int64_t& size : pads) size = std::max<int64_t>(size, 0);
+    return {gathered_in_layout(call, input, shape, strides, offset), std::move(pads)};
 }
 
-// Constant mode. Input 1 is the value, and the pads cover every axis and are not negative.
+// Constant mode. Input 1 is the value.
 void pad(Call& call) {
-    const Tensor& input = call.input(0);
-    const Shape& pads = checked_pads(call);
+    const auto cropped = cropped_with_pads(call);
+    const Tensor& input = cropped.first;
+    const Shape& pads = cropped.second;
     Shape shape = input.shape;
     for (size_t axis = 0; axis < shape.size(); ++axis) shape[axis] += pads[axis] + pads[axis + shape.size()];
     const Tensor result = call.allocate(input.dtype, shape, input.channels_last);
@@ -169,10 +190,9 @@ void pad(Call& call) {
     place(call, input, result, start);
 }
 
-// Repeats the edge, or mirrors what lies beside it. The pads cover every axis and are not negative.
+// Repeats the edge, or mirrors what lies beside it.
 void pad_from_edges(Call& call) {
-    Tensor result = call.input(0);
-    const Shape& pads = checked_pads(call);
+    auto [result, pads] = cropped_with_pads(call);
     const bool reflects = call.integer("reflects");
     for (size_t axis = 0; axis < result.rank(); ++axis) {
         const int64_t size = result.shape[axis], before = pads[axis], after = pads[axis + result.rank()];

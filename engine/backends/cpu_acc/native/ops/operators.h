@@ -9,6 +9,7 @@ OperatorTable attention_operators();
 OperatorTable byte_convolution_operators();
 OperatorTable byte_pooling_operators();
 OperatorTable channel_operators();
+OperatorTable control_flow_operators();
 OperatorTable convolution_operators();
 OperatorTable elementwise_operators();
 OperatorTable gather_operators();
@@ -17,6 +18,8 @@ OperatorTable movement_operators();
 OperatorTable normalization_operators();
 OperatorTable pooling_operators();
 OperatorTable quantizer_operators();
+OperatorTable random_operators();
+OperatorTable recurrent_operators();
 OperatorTable reduction_operators();
 OperatorTable depthwise_operators();
 OperatorTable resize_operators();
@@ -32,7 +35,8 @@ constexpr OperatorTable (*kOperatorFamilies[])() = {
     pooling_operators,      quantizer_operators,
     reduction_operators,    depthwise_operators,
     resize_operators,       transposed_convolution_operators,
-    shape_operators,
+    shape_operators,        control_flow_operators,
+    random_operators,       recurrent_operators,
 };
 
 }  // namespace narrowcast

@@ -34,10 +34,16 @@ float reduce_floats(const Call& call, const Tensor& rows, int64_t offset, int64_
     return static_cast<float>(kKind == Reduction::L2 ? std::sqrt(total) : total);
 }
 
-int64_t sum_integers(const Call& call, const Tensor& rows, int64_t offset, int64_t length) {
-    int64_t total = 0, buffer;
-    for (int64_t index = 0; index < length; ++index)
-        total = wrapping_add(total, *read(call, rows, offset + index, 1, 1, &buffer));
+template <Reduction kKind>
+int64_t reduce_integers(const Call& call, const Tensor& rows, int64_t offset, int64_t length) {
+    const int64_t largest = rows.dtype == DType::Int32 ? INT32_MAX : INT64_MAX;
+    int64_t total = kKind == Reduction::Max ? -largest - 1 : kKind == Reduction::Min ? largest : 0, buffer;
+    for (int64_t index = 0; index < length; ++index) {
+        const int64_t value = *read(call, rows, offset + index, 1, 1, &buffer);
+        total = kKind == Reduction::Max   ? std::max(total, value)
+                : kKind == Reduction::Min ? std::min(total, value)
+                                          : wrapping_add(total, value);
+    }
     return total;
 }
 
@@ -67,7 +73,7 @@ void reduce(Call& call) {
                 const float value = reduce_floats<kKind>(call, rows, row * length, length);
                 write(call, &value, result, row, 1);
             } else {
-                const int64_t value = sum_integers(call, rows, row * length, length);
+                const int64_t value = reduce_integers<kKind>(call, rows, row * length, length);
                 write(call, &value, result, row, 1);
             }
         }
@@ -75,20 +81,32 @@ void reduce(Call& call) {
     call.set_output(result);
 }
 
-// Integers, forwards and inclusive: the form that makes position ids.
-void cumulative_sum(Call& call) {
+// Forwards and inclusive. The running sums are never rounded to 16 bits.
+template <class T>
+void cumulative_sum_of(Call& call, DType wide) {
     const Tensor& input = call.input(0);
     const size_t axis = resolve_axis(scalar<int64_t>(call, call.input(1)), input.rank());
-    const Tensor result = call.allocate(input.dtype, input.shape);
-    const int64_t inner = volume(input.shape, axis + 1);
-    for (int64_t index = 0, count = result.size(); index < count; ++index) {
-        int64_t own, before;
-        int64_t total = *read(call, input, index, 1, 1, &own);
-        if (index / inner % input.shape[axis] > 0)
-            total = wrapping_add(total, *read(call, result, index - inner, 1, 1, &before));
-        write(call, &total, result, index, 1);
-    }
+    const Tensor sums = call.allocate(wide, input.shape);
+    const int64_t size = sums.size(), inner = volume(input.shape, axis + 1),
+                  block = volume(input.shape, axis);
+    T* totals = sums.as<T>();
+    if (const T* values = read(call, input, 0, 1, size, totals); values != totals)
+        std::copy_n(values, size, totals);
+    for (int64_t first = 0; first < size; first += block)
+        for (int64_t index = first + inner; index < first + block; ++index) {
+            if constexpr (std::is_integral_v<T>)
+                totals[index] = wrapping_add(totals[index], totals[index - inner]);
+            else
+                totals[index] += totals[index - inner];
+        }
+    const Tensor result = call.dtype() == wide ? sums : call.allocate(call.dtype(), input.shape);
+    if (result.data != sums.data) write(call, totals, result, 0, size);
     call.set_output(result);
+}
+
+void cumulative_sum(Call& call) {
+    is_float(call.dtype()) ? cumulative_sum_of<float>(call, DType::Float32)
+                           : cumulative_sum_of<int64_t>(call, DType::Int64);
 }
 
 }  // namespace
