@@ -144,6 +144,10 @@ def _from_table(rows: list[Row], label: str, reader: Reader, *, may_be_ragged: b
         _check_width(rows, len(header.cells), label)
         return [text for row in rows if (text := _text_in(row, columns, label))]
     if all(len(row.filled) == 1 for row in rows):
+        if rows and plain_name(rows[0].filled[0]) in _LABEL_NAMES:
+            raise InvalidInput(
+                f"{label} has only the column {quoted(rows[0].filled[0])}. {_NAME_THE_COLUMNS}"
+            )
         return [row.filled[0] for row in rows]
 
     body = _without_titles(rows)

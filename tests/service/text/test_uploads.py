@@ -106,6 +106,7 @@ def test_sample_texts_read_the_same_however_they_were_saved(tmp_path, name, cont
     ("name", "content", "message"),
     [
         ("a.txt", b" \n", "holds no text"),
+        ("a.csv", b"label\nneg\npos\n", "only the column"),
         ("a.txt", "Zürich".encode("cp1252"), "Save it as UTF-8"),
         ("a.txt", b"a\nb\tc\td", "line 2 .* has 3 columns"),
         ("a.jsonl", b'"a"\n{"text": "b",}', "line 2 .* is not valid JSON.*comma"),
