@@ -22,12 +22,17 @@ def onnx_runtime(model: Path, threads: int) -> Runner:
     return lambda feed: session.run(None, feed)
 
 
-def onnx_runtime_int8(model: Path, threads: int) -> Runner:
+def onnx_runtime_int8(model: Path, threads: int, operators: list[str] | None = None) -> Runner:
     from onnxruntime.quantization import quantize_dynamic
 
     with tempfile.TemporaryDirectory() as folder:
-        quantize_dynamic(model, Path(folder) / "int8.onnx")
+        quantize_dynamic(model, Path(folder) / "int8.onnx", operators)
         return onnx_runtime(Path(folder) / "int8.onnx", threads)
+
+
+def onnx_runtime_int8_products(model: Path, threads: int) -> Runner:
+    """Its int8 Conv is several times slower than its float32 one, so a model with many is faster without."""
+    return onnx_runtime_int8(model, threads, ["MatMul", "Gemm"])
 
 
 def openvino(model: Path, threads: int) -> Runner:
