@@ -1,4 +1,4 @@
-"""Moves a float32 partition to the general backend where that is clearly faster on the samples.
+"""Moves a float32 partition, or else the whole network, to the general backend where that is clearly faster.
 
 A build should not depend on noise. Noise only ever adds time, so each side counts by its best run, the
 rival must win by a wide margin, and a partition that is over in a moment is never timed.
@@ -14,11 +14,11 @@ from engine.accuracy.baseline import Baseline
 from engine.accuracy.guard import Outcome
 from engine.backends.base import Backend, Executable, Partition
 from engine.control import Run
-from engine.ir.graph import Graph
+from engine.ir.graph import Graph, Layer
 from engine.ir.precision import is_lowered
 from engine.pipeline.turns import Work, best_so_far
 from engine.placement.assign import Exclusions, Policy
-from engine.runtime.compiler import Build
+from engine.runtime.compiler import Build, Compiler
 from engine.runtime.plan import Stage
 
 _CLEAR_LEAD = 1.25
@@ -38,24 +38,63 @@ def with_faster_placement(
     # Made-up inputs are as good as real ones only if the model fixes their sizes.
     sizes = (size for info in build.placed.inputs for size in (info.shape or (None, None))[1:])
     is_typical = baseline.origin == "uploaded" or all(isinstance(size, int) for size in sizes)
-    if not (policy.may_move_for_speed and is_typical and not any(map(is_lowered, build.placed.all_layers))):
-        return outcome
+    rival = next((backend for backend in policy.backends.values() if backend.is_general), None)
     feeds = baseline.feeds[:_MOST_SAMPLES]
-    if not (barred := _outpaced(build, policy, feeds, threads)):
+    if not (policy.may_move_for_speed and is_typical and rival and feeds):
         return outcome
-    moved = verify(replace(policy, barred=barred))
-    before, after = (on_each(each.build.plan.run, feeds) for each in (outcome, moved))
-    return moved if _race(before, lambda: after, len(feeds), lead=1) else outcome
+    for outpaced in (_outpaced_partitions, _outpaced_network):
+        if barred := outpaced(outcome.build, policy, rival, feeds, threads):
+            moved = verify(replace(policy, barred=barred))
+            before = on_each(outcome.build.plan.run, feeds)
+            if _race(before, partial(on_each, moved.build.plan.run, feeds), len(feeds), lead=1):
+                outcome = moved
+    return outcome
 
 
 def on_each(run: Callable[[Any, Run], object], samples: Sequence[Any]) -> Work:
     return lambda: [run(sample, Run()) for sample in samples]
 
 
-def _outpaced(build: Build, policy: Policy, feeds: Sequence[Mapping[str, Any]], threads: int) -> Exclusions:
-    rival = next((backend for backend in policy.backends.values() if backend.is_general), None)
-    if rival is None:
+def _outpaced_network(
+    build: Build, policy: Policy, rival: Backend, feeds: Sequence[Mapping[str, Any]], threads: int
+) -> Exclusions:
+    """Converters and changes of backend can make a network slow though none of its partitions is.
+
+    The rival runs it in float32, so this is the only way in which a timing takes back what was lowered.
+    """
+    placed = build.placed
+    own = {layer.backend for layer in placed.all_layers} - {rival.id}
+    was_one_partition_raced = not any(is_lowered(layer) or layer.bodies for layer in placed.layers) and (
+        len({layer.partition for layer in build.plan.layers}) == 1
+    )
+    if len(own) != 1 or was_one_partition_raced:
         return {}
+    [backend] = own
+    if not _may_race(backend, list(placed.walk()), policy, rival):
+        return {}
+
+    def barred(why: str) -> Exclusions:
+        return {layer.name: {backend: why} for layer in placed.all_layers}
+
+    def rewritten(stage: Stage) -> Stage:
+        program = rival.rewritten(stage.program) if stage.backend == rival.id else None
+        return replace(stage, executable=rival.load(program, threads)) if program else stage
+
+    def rivals_work() -> Work:
+        moved = Compiler(replace(policy, barred=barred("it is being timed")), threads).build(placed)
+        return on_each(moved.plan.with_stages(rewritten).run, feeds)
+
+    times = _race(on_each(build.plan.run, feeds), rivals_work, len(feeds), _CLEAR_LEAD)
+    return barred(_reason("the network", times, rival)) if times else {}
+
+
+def _reason(what: str, times: tuple[float, float], rival: Backend) -> str:
+    return f"{what} took {times[0]:.2f} ms on the samples, and {times[1]:.2f} ms on {rival.id}"
+
+
+def _outpaced_partitions(
+    build: Build, policy: Policy, rival: Backend, feeds: Sequence[Mapping[str, Any]], threads: int
+) -> Exclusions:
     graph, layers = build.final, {layer.name: layer for layer in build.final.layers}
     entrants: list[tuple[Partition, Executable, list[Sequence[Any]]]] = []
 
@@ -66,7 +105,8 @@ def _outpaced(build: Build, policy: Policy, feeds: Sequence[Mapping[str, Any]], 
         part = Partition(
             stage.backend, tuple(map(layers.__getitem__, names)), (*stage.inputs,), (*stage.outputs,)
         )
-        if not _may_race(part, graph, policy, rival):
+        is_plain = not any(layer.bodies or is_lowered(layer) for layer in part.layers)
+        if not (is_plain and _may_race(part.backend, [(each, graph) for each in part.layers], policy, rival)):
             return stage
         entrants.append((part, stage.executable, seen := []))
 
@@ -89,19 +129,23 @@ def _outpaced(build: Build, policy: Policy, feeds: Sequence[Mapping[str, Any]], 
         if times := seen and _race(
             on_each(executable, seen), partial(rivals_work, part, seen), len(seen), _CLEAR_LEAD
         ):
-            why = f"its partition took {times[0]:.2f} ms on the samples, and {times[1]:.2f} ms on {rival.id}"
+            why = _reason("its partition", times, rival)
             barred |= {layer.name: {part.backend: why} for layer in part.layers}
     return barred
 
 
-def _may_race(part: Partition, graph: Graph, policy: Policy, rival: Backend) -> bool:
-    constants = {name for layer in part.layers for name in layer.inputs if name in graph.constants}
+def _may_race(backend: str, layers: Sequence[tuple[Layer, Graph]], policy: Policy, rival: Backend) -> bool:
+    constants = {
+        name: graph.constants[name]
+        for layer, graph in layers
+        for name in layer.inputs
+        if name in graph.constants
+    }
     return (
         # Its layers would go to the next preference.
-        policy.preferences.index(part.backend) + 1 == policy.preferences.index(rival.id)
-        and sum(graph.constants[name].nbytes for name in constants) <= _MOST_WEIGHT_BYTES
-        and not any(layer.bodies or policy.pin(layer) for layer in part.layers)
-        and not any(rival.weakness(layer, graph) for layer in part.layers)
+        policy.preferences.index(backend) + 1 == policy.preferences.index(rival.id)
+        and sum(array.nbytes for array in constants.values()) <= _MOST_WEIGHT_BYTES
+        and not any(policy.pin(layer) or rival.weakness(layer, graph) for layer, graph in layers)
     )
 
 

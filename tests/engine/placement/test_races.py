@@ -59,12 +59,25 @@ def test_noise_and_small_differences_move_nothing(takes, acc, ort):
     assert set(backends(optimize(mlp(), samples=[FEED]))) == {"CpuAcc"}
 
 
-@pytest.mark.parametrize(
-    "options", [FP16, {"backends": ["CpuAcc", "CpuOrt"]}, {"pin_backends": {"fc0": "CpuAcc"}}]
-)
-def test_what_the_user_asked_for_is_not_timed_away(takes, options):
+@pytest.mark.parametrize("options", [{"backends": ["CpuAcc", "CpuOrt"]}, {"pin_backends": {"fc0": "CpuAcc"}}])
+@pytest.mark.parametrize("precision", [{}, FP16])
+def test_a_placement_that_the_user_asked_for_is_not_timed_away(takes, options, precision):
     takes(acc=9, ort=4)
-    assert set(backends(optimize(mlp(), Options(**options), [FEED]))) == {"CpuAcc"}
+    assert set(backends(optimize(mlp(), Options(**options, **precision), [FEED]))) == {"CpuAcc"}
+
+
+def test_a_lowered_network_that_is_clearly_slower_than_its_model_moves_and_says_so(takes):
+    takes(acc=9, ort=4)
+    network = optimize(mlp(), Options(**FP16), [FEED])
+    assert {(layer.backend, layer.dtype) for layer in network.layers} == {("CpuOrt", "float32")}
+    [warning] = network.warnings
+    assert "none of the weights were lowered" in warning
+    assert "the network took 9.00 ms on the samples, and 4.00 ms on CpuOrt" in warning
+
+
+def test_a_lowered_network_that_is_about_as_fast_stays(takes):
+    takes(acc=4.9, ort=4)
+    assert set(backends(optimize(mlp(), Options(**FP16), [FEED]))) == {"CpuAcc"}
 
 
 @pytest.mark.parametrize(("shape", "backend"), [(["batch", 5], "CpuOrt"), (["batch", "length"], "CpuAcc")])
