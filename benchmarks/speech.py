@@ -44,7 +44,10 @@ def downloaded(voice: str, suffix: str = "") -> Path:
 def sentences(voice: str) -> list[Feed]:
     """Without noise, so that every run of a sentence has one length."""
     table = json.loads(downloaded(voice, ".json").read_text())["phoneme_id_map"]
-    spelt = ([number for sign in f"^{'_'.join(f' {line} ').strip()}$" for number in table[sign]] for line in PHONEMES)
+    spelt = (
+        [number for sign in f"^{'_'.join(f' {line} ').strip()}$" for number in table[sign]]
+        for line in PHONEMES
+    )
     return [
         {"input": np.array([ids]), "input_lengths": np.array([len(ids)]), "scales": np.float32([0, 1, 0])}
         for ids in spelt
@@ -67,7 +70,9 @@ def chunks(model: Path) -> list[Feed]:
     for rate, sound in ((RATE // 2, 0), (RATE, 1), (RATE, 3)):
         wave, state, step = sounds(rate)[sound], np.zeros((2, 1, 128), np.float32), rate * 32 // 1000
         for start in range(0, wave.shape[1] - 2 * step, step):
-            feeds.append({"input": wave[:, start : start + step * 9 // 8].copy(), "state": state, "sr": np.array(rate)})
+            feeds.append(
+                {"input": wave[:, start : start + step * 9 // 8].copy(), "state": state, "sr": np.array(rate)}
+            )
             state = detect(feeds[-1])[1]  # type: ignore[index]
     return feeds
 
@@ -76,7 +81,10 @@ def spectrograms() -> list[Feed]:
     from transformers import WhisperFeatureExtractor
 
     extract = WhisperFeatureExtractor()
-    return [{"x": extract(wave[0], sampling_rate=RATE, return_tensors="np").input_features} for wave in sounds(RATE)]
+    return [
+        {"x": extract(wave[0], sampling_rate=RATE, return_tensors="np").input_features}
+        for wave in sounds(RATE)
+    ]
 
 
 def waves() -> list[Feed]:
@@ -89,14 +97,19 @@ def exported(name: str, feed: Feed) -> Path:
         import transformers
 
         if name == "whisper":
-            model, axes = transformers.WhisperModel.from_pretrained("openai/whisper-tiny").encoder, {0: "batch"}
+            model, axes = (
+                transformers.WhisperModel.from_pretrained("openai/whisper-tiny").encoder,
+                {0: "batch"},
+            )
         else:
             model = transformers.Wav2Vec2ForCTC.from_pretrained("facebook/wav2vec2-base-960h")
             axes = {0: "batch", 1: "samples"}
         zoo.FOLDER.mkdir(exist_ok=True)
         unfinished = path.with_suffix(".partial")
         given = (torch.from_numpy(feed["x"]),)
-        torch.onnx.export(model.eval(), given, unfinished, input_names=["x"], dynamic_axes={"x": axes}, dynamo=False)
+        torch.onnx.export(
+            model.eval(), given, unfinished, input_names=["x"], dynamic_axes={"x": axes}, dynamo=False
+        )
         unfinished.replace(path)
     return path
 
@@ -135,7 +148,9 @@ def error(network: engine.Network, exact: Runner, feeds: list[Feed]) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=[*VOICES, "whisper", "wav2vec2"], help="Or silero_vad.onnx.")
+    parser.add_argument(
+        "models", nargs="*", default=[*VOICES, "whisper", "wav2vec2"], help="Or silero_vad.onnx."
+    )
     parser.add_argument("--precisions", nargs="+", default=["fp16"], choices=OPTIONS)
     parser.add_argument("--threads", type=int, default=engine.default_threads())
     parser.add_argument("--rounds", type=int, default=7)
@@ -143,7 +158,11 @@ def main() -> None:
     arguments = parser.parse_args()
     threads = arguments.threads
     print(describe_machine(threads), end="\n\n")
-    print("| Model | Precision | Faster peer | Its ms | Speed-up | Size | Error | Partitions |\n" + "|---" * 8 + "|")
+    print(
+        "| Model | Precision | Faster peer | Its ms | Speed-up | Size | Error | Partitions |\n"
+        + "|---" * 8
+        + "|"
+    )
     for name in arguments.models:
         model, samples, feeds = model_and_feeds(name)
         for precision in arguments.precisions:

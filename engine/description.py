@@ -95,7 +95,7 @@ class RaisedLayer(_Frozen):
     dtype: str = "float32"
     """What it was raised to. An int8 layer goes to 16 bits first, if those were asked for too."""
     weight_dtype: str | None = None
-    """The 16 bits that its weights keep, if only its data was raised."""
+    """The narrow dtype that its weights keep, if only its data was raised."""
     examples: int | None = None
     """How many examples the search decided on. Null if it was not the search that raised the layer."""
 

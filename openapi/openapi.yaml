@@ -6485,7 +6485,7 @@ components:
           - type: string
           - type: 'null'
           title: Weight Dtype
-          description: The 16 bits that its weights keep, if only its data was raised.
+          description: The narrow dtype that its weights keep, if only its data was raised.
         examples:
           anyOf:
           - type: integer

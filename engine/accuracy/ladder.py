@@ -2,7 +2,8 @@
 
     a quantized format -> 16 bits, if those were asked for -> 16-bit weights with float32 data -> float32
 
-A rung is named by its dtype, but for `WIDE_DATA`.
+A rung is named by its dtype, but for `WIDE_DATA`. Weights that arrived quantized stay so on that rung, since a
+wider copy would be no more exact.
 """
 
 from collections.abc import Callable, Mapping
@@ -12,8 +13,9 @@ from typing import Any
 
 from engine.description import RaisedLayer
 from engine.ir.dtypes import FLOAT32, HALVES
+from engine.ir.formats.exact import INT8_WEIGHTS, OWN_SCHEME
 from engine.ir.graph import Graph, Layer
-from engine.ir.precision import in_float32, is_lowered, weight_slot
+from engine.ir.precision import in_float32, is_lowered, reading_weights_as, stored_format, weight_slot
 from engine.passes.lower import stored_weight_slots
 
 WIDE_DATA = "wide data"
@@ -37,16 +39,18 @@ class Ladder:
 
     @cached_property
     def half_sizes(self) -> dict[str, int]:
-        """The same for the layers whose weights can stay in 16 bits when their data is float32."""
+        """The same for the layers whose weights can stay narrow when their data is float32."""
         return {name: self._size(layer) for name, layer in self._with_wide_data.items()}
 
     def next_wider(self, name: str) -> str:
-        """The dtype of the layer's weights after one promotion."""
+        """The rung above a quantized format."""
+        if name in self._as_they_arrived:
+            return WIDE_DATA
         layer = self._in_16_bits.get(name) if name in self.quantized_sizes else None
         return layer.reads[weight_slot(layer)] if layer else FLOAT32
 
     def for_wide_data(self, name: str) -> str:
-        """The lowest rung on which the layer's data is float32 and its weights are not quantized."""
+        """The lowest rung on which the layer's data is float32 and we have not quantized its weights."""
         return WIDE_DATA if name in self._with_wide_data else FLOAT32
 
     def rounds_data(self, name: str) -> bool:
@@ -81,7 +85,18 @@ class Ladder:
         return self.lowered.all_constants[layer.inputs[weight_slot(layer)]].size
 
     def _unquantized_form(self, name: str) -> Layer:
-        return self._in_16_bits.get(name, self.layers[name])
+        return self._as_they_arrived.get(name) or self._in_16_bits.get(name, self.layers[name])
+
+    @cached_property
+    def _as_they_arrived(self) -> dict[str, Layer]:
+        forms = {}
+        for name, layer in self.layers.items():
+            stored = stored_format(layer)
+            if stored and stored.name in INT8_WEIGHTS.adopts:
+                stored = INT8_WEIGHTS
+            if stored and not stored.rounds_input and stored.name not in OWN_SCHEME:
+                forms[name] = reading_weights_as(in_float32(layer), stored)
+        return forms
 
     @cached_property
     def _in_16_bits(self) -> dict[str, Layer]:
@@ -93,7 +108,7 @@ class Ladder:
 
     @cached_property
     def _with_wide_data(self) -> dict[str, Layer]:
-        forms = {}
+        forms = dict(self._as_they_arrived)
         for name, graph in ((each.name, graph) for each, graph in self.lowered.walk() if is_lowered(each)):
             layer = self._unquantized_form(name)
             slots = stored_weight_slots(layer, graph)

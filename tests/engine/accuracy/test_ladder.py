@@ -83,3 +83,16 @@ def test_the_warning_adds_up_the_layers_that_the_search_raised():
     network = optimize(model.build(x), options, [{"x": normal(8, 16)}])
     [warning] = [each for each in network.warnings if "main cause" in each]
     assert "max_error of 1e-05" in warning
+
+
+def test_weights_that_arrived_in_four_bits_stay_so_when_their_data_is_widened():
+    model, random = Model(), np.random.default_rng(0)
+    packed, scales = random.integers(0, 256, (16, 1, 16), np.uint8), np.full(16, 0.01, np.float32)
+    x = model.input("x", ["rows", 32])
+    y = model.MatMulNBits(
+        x, packed, scales, K=32, N=16, bits=4, block_size=32, domain="com.microsoft", name="loud"
+    )
+    model, feed = model.build(y), {"x": normal(8, 32, scale=1e4)}
+    network = optimize(model, Options(**FP16), [feed])
+    assert [(layer.dtype, layer.weight_dtype) for layer in network.layers] == [("float32", "int4")]
+    assert distance(network.run(feed), onnx_runtime(model, feed)) < 1e-5
