@@ -28,12 +28,24 @@ class Precision:
 
 
 PRECISIONS = (
-    Precision("fp16", "reduce_fp32_to_fp16", "Lower to float16.", half="float16", scope="network"),
-    Precision("bf16", "reduce_fp32_to_bf16", "Lower to bfloat16.", half="bfloat16", scope="matmul"),
+    Precision(
+        "fp16",
+        "reduce_fp32_to_fp16",
+        "Lower to float16: the most exact, in a narrow range.",
+        half="float16",
+        scope="network",
+    ),
+    Precision(
+        "bf16",
+        "reduce_fp32_to_bf16",
+        "Lower to bfloat16, which keeps float32's range.",
+        half="bfloat16",
+        scope="matmul",
+    ),
     Precision(
         "hybrid",
         "hybrid_int8",
-        "Store FullyConnected weights as int8.",
+        "Store FullyConnected weights as int8. It needs no samples.",
         weights="int8",
         is_mixed=False,
     ),

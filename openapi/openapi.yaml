@@ -6223,17 +6223,17 @@ components:
       properties:
         reduce_fp32_to_fp16:
           default: false
-          description: Lower to float16.
+          description: 'Lower to float16: the most exact, in a narrow range.'
           title: Reduce Fp32 To Fp16
           type: boolean
         reduce_fp32_to_bf16:
           default: false
-          description: Lower to bfloat16.
+          description: Lower to bfloat16, which keeps float32's range.
           title: Reduce Fp32 To Bf16
           type: boolean
         hybrid_int8:
           default: false
-          description: Store FullyConnected weights as int8.
+          description: Store FullyConnected weights as int8. It needs no samples.
           title: Hybrid Int8
           type: boolean
         reduce_fp32_to_int8:

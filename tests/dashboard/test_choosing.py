@@ -67,6 +67,14 @@ def test_a_dropped_folder_gives_the_files_that_are_needed_and_lists_the_rest(vis
     expect(page.get_by_label("Role of onnx/model.onnx")).to_have_value("unused")
 
 
+def test_a_folder_of_links_is_not_passed_over_in_silence(visit, tmp_path):
+    (links := tmp_path / "snapshot").mkdir()
+    (links / "model.onnx").symlink_to(write_folder(tmp_path / "blobs"))
+    page = visit("/#/upload")
+    drop(page, links)
+    expect(page.get_by_text('"snapshot" is empty, or holds only links')).to_be_visible()
+
+
 def test_a_vocabulary_is_part_of_the_tokenizer_and_never_a_sample(visit, server):
     page = visit("/#/upload")
     choose(page, file("vocab.txt", b"a\nb\n"))
@@ -168,7 +176,7 @@ def test_options_for_texts_are_sent_and_a_change_of_meaning_needs_consent(visit,
     page.get_by_label("Default prompt").fill("passage")
     page.get_by_label("Cut long texts").check()
     press(page, "Optimize")
-    expect(page.get_by_role("alert")).to_contain_text("meaning_changed")
+    expect(page.get_by_role("alert")).to_contain_text("“Replace it anyway”")
     assert server.client.network("meant").version == 1
 
     page.get_by_label("Replace it anyway").check()

@@ -55,7 +55,7 @@ def test_a_numpy_file_becomes_a_request_without_losing_a_value(server):
         ("iris", npy(np.array([None])), 422, "not a readable NumPy file"),
         ("iris", npy(np.array(["a"])), 422, 'input "x"'),
         ("iris", npz(xx=np.ones(4)), 422, '"xx", which is not an input'),
-        ("iris", zipped({"x": "text"}), 422, 'input "x"'),
+        ("iris", zipped({"x": "text"}), 422, '"x" is no NumPy array'),
         ("iris", zipped({"x.npy": npy(np.ones(4))}, zipfile.ZIP_BZIP2), 422, "compressed"),
         ("iris", npy_header("|u1", (2**23 + 1,)) + bytes(2**23 + 1), 413, "values"),
         ("lookup", npy(np.ones(4)), 422, "must name them"),

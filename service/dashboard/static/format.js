@@ -15,12 +15,13 @@ export const LABELS = {
   prompts: "Prompts",
   default_prompt: "Default prompt",
   truncate: "Cut long texts",
+  replace: "Replace it anyway",
   backends: "Backends",
   keep_fp32: "Keep in float32",
   pin_backends: "Pin to backends",
 };
-// Either `option "scope"`, or a bare `max_error` that is no part of a name from the user or the model.
-const OPTION = /option "(\w+)"|(?<![\w/."])([a-z]+_\w+)(?![\w/"])/g;
+// `option "scope"`, `"pooling" (--pooling)`, or a bare `max_error` that is no part of a user's or a model's name.
+const OPTION = /option "(\w+)"|"(\w+)" \(--[\w-]+\)|(?<![\w/."])([a-z]+_\w+)(?![\w/"])/g;
 
 const labelOf = (option) =>
   Object.hasOwn(LABELS, option)
@@ -82,8 +83,8 @@ export const sentence = (text) => text.replace(/^[a-z](?=[a-z]*\s)/, (letter) =>
 /** As `sentence`, with each option under the label that the forms give it. */
 export const message = (text) =>
   sentence(
-    text.replace(OPTION, (found, quoted, bare) => {
-      const label = labelOf(quoted ?? bare);
+    text.replace(OPTION, (found, quoted, flagged, bare) => {
+      const label = labelOf(quoted ?? flagged ?? bare);
       return label ? `“${label}”` : found;
     }),
   );

@@ -16,6 +16,8 @@ const ROLES = {
   unused: "Not used",
 };
 
+const NOTHING_READ =
+  "is empty, or holds only links, which browsers do not follow. For Hugging Face's cache, use `narrowcast optimize FOLDER`";
 const MOST_SAMPLES_UNFOLDED = 8;
 
 /** Part by part, as the command line orders a folder's samples. Their order is part of a network's id. */
@@ -101,7 +103,7 @@ export function fileChooser(onChange) {
       for (const [name, members] of arrivals) {
         const twins = await Promise.all(members.map((member) => hasTwin(member, items)));
         if (twins.every(Boolean))
-          remarks.push(`"${name}" ${members.length ? "is in the list already" : "is empty"}.`);
+          remarks.push(`"${name}" ${members.length ? "is in the list already" : NOTHING_READ}.`);
         else
           items = [
             ...items,

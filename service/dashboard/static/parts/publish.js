@@ -1,12 +1,13 @@
 // Giving a network a name, which sends that name's requests to it.
 
 import { h } from "../dom.js";
+import { LABELS } from "../format.js";
 import { ask, field, openNetwork, progress } from "./widgets.js";
 
 /** A checkbox that appears once the server has refused to move a name to another task or vector space. */
 export function replaceOffer() {
   const box = h("input", { type: "checkbox" });
-  const element = h("label.check", { hidden: true }, box, "Replace it anyway, though its clients may break");
+  const element = h("label.check", { hidden: true }, box, `${LABELS.replace}, though its clients may break`);
   return {
     element,
     isTaken: () => box.checked,

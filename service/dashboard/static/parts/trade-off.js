@@ -17,6 +17,7 @@ const MEASURES = [
   },
 ];
 const ROUNDING_NOISE = 1e-5;
+const SHADED_SPAN = 4; // The axis goes this many times past the budget, to leave room for its caption.
 const MOST_DECADES = 6;
 
 export function tradeOff({ candidates, baseline, budget, best }) {
@@ -32,7 +33,9 @@ export function tradeOff({ candidates, baseline, budget, best }) {
     ...shown.map(lossOf).filter((loss) => loss > ROUNDING_NOISE),
     ...(allowed > 0 ? [allowed] : []),
   ];
-  const highest = Math.ceil(Math.log10(1.5 * Math.max(...losses, measure.leastSpan ?? ROUNDING_NOISE)));
+  const highest = Math.ceil(
+    Math.log10(1.5 * Math.max(...losses, SHADED_SPAN * allowed, measure.leastSpan ?? ROUNDING_NOISE)),
+  );
   const lowest = Math.max(
     Math.floor(Math.log10(Math.min(...losses, 10 ** highest) / 2)) - 1,
     highest - MOST_DECADES,

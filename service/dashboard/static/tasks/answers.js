@@ -14,8 +14,15 @@ const GOLDEN_ANGLE = 137.5; // Hues that step by it stay apart, however many the
 const dot = (one, other) => one.reduce((total, value, index) => total + value * other[index], 0);
 const cosine = (one, other) => dot(one, other) / Math.sqrt(dot(one, one) * dot(other, other));
 const score = (value) => (Number.isFinite(value) ? value.toFixed(4) : format.MISSING);
+const isTiny = (value) => value > 0 && value < 1e-4; // Four decimals would show these as a tie.
 const scores = (rows, whole = 1) =>
-  ranking(rows.map(([label, value]) => [label, Math.max(value, 0) / whole, score(value)]));
+  ranking(
+    rows.map(([label, value]) => [
+      label,
+      Math.max(value, 0) / whole,
+      isTiny(value) ? format.error(value) : score(value),
+    ]),
+  );
 const firstNumbers = (vector) => `${vector.slice(0, NUMBERS_SHOWN).map(score).join(", ")}, …`;
 const highestFirst = (a, b) => b[1] - a[1];
 
@@ -48,7 +55,7 @@ export function vectors({ data }, { head }) {
 }
 
 export const relevance = ({ results }, { request }) =>
-  scores(results.map((result) => [request.documents[result.index], result.relevance_score]));
+  h("div.result", scores(results.map((result) => [request.documents[result.index], result.relevance_score])));
 
 export const classes = ({ data }, { head }) =>
   data.map((item) =>
@@ -106,7 +113,7 @@ export const tokenVectors = ({ data }, { head, tokens }) =>
   data.map(({ index, vectors: rows }) => {
     // Tokens of a text that was cut cannot be told by their places.
     const words = tokens[index].length === rows.length ? tokens[index] : [];
-    const row = (vector, at) => [words[at]?.text ?? `#${at + 1}`, h("span.muted.name", firstNumbers(vector))];
+    const row = (vector, at) => [words[at]?.text ?? `#${at + 1}`, h("code.muted", firstNumbers(vector))];
     return h(
       "div.result",
       head(index),

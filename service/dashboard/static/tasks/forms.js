@@ -15,7 +15,7 @@ import {
 
 const QUERY = "I was billed twice";
 const TEXTS = [
-  "Duplicate payments are refunded within a week.",
+  "If you were billed twice, we refund one payment.",
   "What a wonderful day!",
   "The parcel never came.",
 ];

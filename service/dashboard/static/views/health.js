@@ -151,7 +151,7 @@ function usage({ memory, cache, store }) {
       "Memory",
       memory.networks_bytes,
       memory.limit_bytes,
-      `Loaded networks; the whole process holds ${format.size(memory.resident_bytes)}`,
+      `Loaded networks; the server and its workers hold ${format.size(memory.resident_bytes)}`,
     ),
     gauge(
       "Cache",

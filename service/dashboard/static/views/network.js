@@ -36,7 +36,8 @@ export async function networkView(signal, ref) {
   const [network, { networks }] = await Promise.all([api.network(ref), api.networks()]);
   const id = network.network_id;
   const [companion] = companions(network, networks);
-  const versions = versionsByName(networks);
+  // Asking for the network may have built it, and the list does not wait for that.
+  const versions = versionsByName(networks.map((listed) => (listed.network_id === id ? network : listed)));
   const names = [...new Set(network.refs.map(format.nameOf))];
   // A network may have several names. The one that it was opened by is the one that the user means.
   const version = network.name ? `${network.name}:${network.version}` : network.refs.at(-1);
