@@ -119,7 +119,8 @@ FOLDABLE = (
     | COMPARISONS
     | _kinds(
         """Abs And Cast Ceil Concat ConstantOfShape Cos Exp Expand Flatten Floor Gather Log Max Min Neg Not Or Pow
-        Range Reciprocal ReduceProd Reshape Sin Slice Split Sqrt Squeeze Tile Transpose Trilu Unsqueeze Where"""
+        Range Reciprocal ReduceL2 ReduceProd Reshape Sin Slice Split Sqrt Squeeze Tile Transpose Trilu Unsqueeze
+        Where"""
     )
 )
 """Mean the same in every opset and runtime, so they can be computed ahead on constants."""

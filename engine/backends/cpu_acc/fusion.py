@@ -4,11 +4,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from engine.backends.cpu_acc._native import DType, Unary
-from engine.backends.cpu_acc.steps import RESIDUAL, Step
+from engine.backends.cpu_acc.packing import PANEL_WIDTH
+from engine.backends.cpu_acc.round_trips import ADD_ON_GRIDS
+from engine.backends.cpu_acc.steps import RESIDUAL, SUM_GRIDS, Step, grid_input
 from engine.ir.dtypes import BFLOAT16, FLOAT32, HALVES
 from engine.ir.graph import DATA, Graph, Layer
+from engine.ir.grids import Grid
 
 _PRODUCTS = frozenset({"fully_connected", "conv", "depthwise_conv", "narrow_conv", "int8_conv"})
+_RELU = Step("activation", (), {"function": Unary.Relu.value}, {"alpha": 0, "beta": 0})
 
 
 @dataclass(frozen=True)
@@ -21,7 +25,7 @@ class Fused:
 
 
 def fuse(
-    layers: Sequence[Layer], steps: Mapping[str, Step], graph: Graph
+    layers: Sequence[Layer], steps: Mapping[str, Step], graph: Graph, sum_grids: Mapping[str, Sequence[Grid]]
 ) -> tuple[list[Fused], dict[str, Layer]]:
     """The steps that run, and for each absorbed layer its host."""
     hosts: dict[str, Layer] = {}
@@ -75,15 +79,35 @@ def fuse(
         hosts[reader.name] = fused.host
         return rounded
 
+    def with_add_on_grids(conv: Layer) -> Fused | None:
+        """A model's own roundings around an Add, which an int8 Conv of whole panels can do in its registers."""
+        step, add = steps[conv.name], follower(Fused(steps[conv.name], conv, conv), ADD_ON_GRIDS)
+        if not add or step.op != "int8_conv" or add.inputs[0] == add.inputs[1]:
+            return None
+        if "group" in step.integers or step.listed("columns")[0] % PANEL_WIDTH:
+            return None
+        own = add.inputs.index(conv.outputs[0])
+        residual, grids = add.inputs[1 - own], sum_grids[add.name]
+        grid, maker = grids[1 - own], graph.producers.get(residual)
+        if maker and maker.name in sum_grids and sum_grids[maker.name][-1] == grid:
+            grid = Grid(0, 0, "")  # It is on that grid already.
+        step = step.with_input(RESIDUAL, residual).with_input(
+            SUM_GRIDS, grid_input(grids[own], grid, grids[2])
+        )
+        hosts[add.name] = conv
+        return Fused(_activated(step, _RELU) if steps[add.name].numbers["floor"] == 0 else step, conv, add)
+
     for layer in reversed(layers):
         if steps[layer.name].op not in _PRODUCTS:
+            continue
+        if on_grids := with_add_on_grids(layer):
+            by_last_layer[on_grids.last.name] = on_grids
             continue
         fused = through_converter(Fused(steps[layer.name], layer, layer))
         add = follower(fused, "add") if fused.step.op != "narrow_conv" else None  # Its rows are padded.
         if add and add.inputs[0] != add.inputs[1]:
             residual = next(name for name in add.inputs if name != fused.last.outputs[0])
-            inputs = [*fused.step.inputs[:RESIDUAL], residual, *fused.step.inputs[RESIDUAL + 1 :]]
-            fused = Fused(replace(fused.step, inputs=inputs), layer, add)
+            fused = Fused(fused.step.with_input(RESIDUAL, residual), layer, add)
             hosts[add.name] = layer
         if activation := follower(fused, "activation"):
             fused = Fused(_activated(fused.step, steps[activation.name]), layer, activation)

@@ -68,7 +68,8 @@ def hand_over_bytes(running: Sequence[Fused], graph: Graph) -> list[Fused]:
         needs_floats = graph.is_result(result) or any(
             each.name not in alike for each in graph.readers(result)
         )
-        if pool and needs_floats:
+        # After a Relu, a MaxPool leaves the range of the pixels that it covers as it was.
+        if pool and (needs_floats or not (giver.last.kind == "Relu" or first.numbers["clips"])):
             continue
         written = handed = names.fresh(f"{result}/bytes")
         if pool:
@@ -77,8 +78,7 @@ def hand_over_bytes(running: Sequence[Fused], graph: Graph) -> list[Fused]:
             steps[pool.host.name] = replace(pool, step=step, last=replace(pool.last, outputs=(handed,)))
         steps |= {reader: replace(steps[reader], step=reading(reader, handed)) for reader in alike}
         step = replace(
-            giver.step,
-            inputs=[*giver.step.inputs, first.inputs[MULTIPLIERS]],
+            giver.step.with_input(MULTIPLIERS + 1, first.inputs[MULTIPLIERS]),
             numbers={**giver.step.numbers, **{f"next_{key}": first.numbers[key] for key in _RANGE}},
         )
         outputs = (result, written) if needs_floats else (written,)
@@ -87,9 +87,9 @@ def hand_over_bytes(running: Sequence[Fused], graph: Graph) -> list[Fused]:
 
 
 def _pool_after(giver: Fused, steps: Mapping[str, Fused], graph: Graph) -> Fused | None:
-    """A MaxPool that can take bytes. After a Relu, it leaves the range of the pixels that it covers as it was."""
+    """A MaxPool that can take bytes."""
     reader = graph.sole_reader(giver.last.outputs[0])
-    pool = steps.get(reader.name) if reader and giver.last.kind == "Relu" else None
+    pool = steps.get(reader.name) if reader else None
     if not pool or pool.step.op != "max_pool" or set(pool.host.attributes.get("dilations", ())) - {1}:
         return None
     [kernel] = (each for each in _native.product_kernels() if each.number == giver.step.integers["kernel"])

@@ -7,20 +7,16 @@ import numpy as np
 from engine.backends.cpu_acc import int8_conv
 from engine.backends.cpu_acc.kernels import choose_kernel
 from engine.backends.cpu_acc.packing import PANEL_WIDTH, aligned, pack_panels
-from engine.backends.cpu_acc.steps import Prepared, Refusal, Rule, Step, filled, require
+from engine.backends.cpu_acc.steps import Prepared, Refusal, Rule, Step, filled, grid_input, require
 from engine.ir.dtypes import FLOAT32, Array
 from engine.ir.formats import HYBRID_INT8
 from engine.ir.formats.exact import INT4_WEIGHTS, INT8_WEIGHTS, OWN_FILTERS, OWN_MATRIX
 from engine.ir.graph import BIAS, DATA, Graph, Layer
-from engine.ir.grids import Grid, grid_of
+from engine.ir.grids import grid_of
 from engine.ir.precision import stored_format, weight_parts
 
 _BYTES = ("int8", "uint8")
 _DEPTHS_PER_WORD = 8
-
-
-def grid_input(grid: Grid) -> Prepared:
-    return Prepared(f"grid {grid.step} {grid.lowest}", lambda: np.array([grid.step, grid.lowest], np.float32))
 
 
 def _quantizer(op: str, floats: str, steps: str, layer: Layer, graph: Graph) -> Step:

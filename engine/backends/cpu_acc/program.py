@@ -26,8 +26,8 @@ _OVERWRITERS = frozenset({"conv", "depthwise_conv", "fully_connected"})
 def compile_partition(partition: Partition, graph: Graph, isa: str, prepared: dict[str, Array]) -> Compiled:
     steps = {layer.name: translate(layer, graph) for layer in partition.layers}
     short = Shortened(partition.layers, steps, graph)
-    fused, hosts = fuse(short.layers, short.steps, short.graph)
-    hosts |= short.hosts
+    fused, hosts = fuse(short.layers, short.steps, short.graph, short.sum_grids)
+    hosts |= {name: hosts.get(host.name, host) for name, host in short.hosts.items()}
     slots = _Slots(graph, prepared)
     outputs = [(slots.of(name), graph.dtype(name)) for name in partition.outputs]
     kept = {slot for slot, _ in outputs}

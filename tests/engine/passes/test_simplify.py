@@ -196,3 +196,12 @@ def test_a_gemm_of_stacks_is_not_taken_for_a_fully_connected():
     network = optimize(model.build(model.Gemm(model.given(left), right, transA=1)), literal())
     assert ops(network) == ["Gemm"]
     np.testing.assert_allclose(only(network.run(model.feed)), left.transpose(0, 2, 1) @ right, atol=1e-6)
+
+
+def test_weight_normalization_is_folded_into_its_filters():
+    model, direction = Model(), normal(4, 3, 5)
+    filters = model.Mul(model.Div(direction, model.ReduceL2(direction, axes=[0, 1])), normal(1, 1, 5))
+    proto = model.build(model.Conv(model.given(normal(1, 3, 9)), filters))
+    network = optimize(proto, samples=[model.feed])
+    assert [layer.op for layer in network.layers] == ["Conv"]
+    assert distance(network.run(model.feed), onnx_runtime(proto, model.feed)) < 1e-6

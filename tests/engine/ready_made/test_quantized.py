@@ -176,6 +176,28 @@ def test_an_add_rounds_its_terms_and_its_sum(isa, shape):
     }
 
 
+@pytest.mark.parametrize("filters", [16, 64, 24])
+def test_a_conv_takes_in_the_rounded_add_after_it(product_isa, filters):
+    model, random = Model(), np.random.default_rng(0)
+
+    def rounded(x, scale, zero):
+        return model.DequantizeLinear(model.QuantizeLinear(x, scale, np.uint8(zero)), scale, np.uint8(zero))
+
+    def conv(x, channels, scale):
+        steps = random.integers(-60, 60, (filters, channels, 1, 1), np.int8)
+        return rounded(model.Conv(x, model.DequantizeLinear(steps, 0.0037)), scale, 120)
+
+    x = conv(rounded(model.given(normal(2, 8, 10, 14)), 0.021, 128), 8, 0.0113)
+    x = rounded(model.MaxPool(x, kernel_shape=[2, 2], strides=[2, 2]), 0.0113, 120)
+    x = rounded(model.Relu(model.Add(conv(x, filters, 0.0131), x, name="first")), 0.0097, 0)
+    x = rounded(model.Add(x, conv(x, filters, 0.0171), name="second"), 0.0157, 90)
+    by_channel = rounded(model.given(normal(filters, 1, 1)), 0.019, 100)
+    last = rounded(model.Add(conv(x, filters, 0.0191), by_channel, name="third"), 0.0233, 110)
+    network = assert_ours(model.build(last), model.feed)
+    hosts = {layer.kernel.partition("_")[0] for layer in network.layers if layer.op == "Add"}
+    assert hosts == {"add" if filters % 16 else "conv"}
+
+
 def test_asymmetric_filters_run_in_float32_and_say_why(tmp_path):
     network = assert_ours(static(tmp_path, activation_type=UINT8, weight_type=UINT8), IMAGES)
     assert "a depthwise Conv" in " ".join(layer.reason or "" for layer in network.layers)

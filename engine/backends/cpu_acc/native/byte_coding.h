@@ -21,7 +21,7 @@ struct ByteCoding {
 // For ProductKernel::convolve, and the context of Kernels::finish_as_bytes.
 struct ByteOutput {
     ByteCoding coding;
-    uint8_t* bytes;  // Laid out as the product's `out`.
+    uint8_t* bytes;  // Laid out as the product's `out`. Null if only floats are wanted.
     bool keeps_floats;
     int64_t rows_per_image;
     uint8_t*

@@ -87,6 +87,9 @@ struct Product {
     const float* column_scales = nullptr;
     const float* bias = nullptr;
     const void* residual = nullptr;  // Laid out as `out`.
+    // A model's own roundings around the residual's Add, as `add_on_grids` takes them. Only the stages
+    // that end an int8 Conv read these.
+    const Grid* sum_grids = nullptr;
     Activation activation;
     void* out = nullptr;
     DType dtype = DType::Float32;
@@ -193,10 +196,10 @@ struct Kernels {
     decltype(finish) finish_as_bytes;
     // The whole steps of each value, times `factor`.
     void (*to_grid)(const float* in, Grid grid, float factor, float* out, int64_t count);
-    // Rounds both terms, adds them, and rounds that or `floor`, whichever is larger. A term's step may be
-    // zero.
-    void (*add_on_grids)(const float* left, const float* right, const Grid (&grids)[3], float floor,
-                         float* out, int64_t count);
+    // Rounds both terms, adds them, and rounds that or `floor`, whichever is larger. The second
+    // term's step may be zero.
+    void (*add_on_grids)(const float* left, const float* right, const Grid* grids, float floor, float* out,
+                         int64_t count);
 };
 
 }  // namespace narrowcast

@@ -46,8 +46,8 @@ void exercise_rows(const Kernels& kernels, Floats& results) {
     kernels.softmax(in.data(), out.data(), kCount), keep();
     results.push_back(kernels.sum(in.data(), kCount));
     kernels.to_grid(in.data(), {0.125f, -9}, 3, out.data(), kCount), keep();
-    kernels.add_on_grids(in.data(), &in[1], {{0.25f, -3}, {0, 0}, {0.5f, -99}}, -1, out.data(), kCount),
-        keep();
+    const Grid grids[] = {{0.25f, -3}, {0, 0}, {0.5f, -99}};
+    kernels.add_on_grids(in.data(), &in[1], grids, -1, out.data(), kCount), keep();
     const Extent range = kernels.extent(in.data(), &in[2], kCount);
     append(results, {range.low, range.high});
     std::vector<uint8_t> bytes(kCount);

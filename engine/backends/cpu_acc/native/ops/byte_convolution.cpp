@@ -14,7 +14,7 @@ Tensor quantized_input(Call& call, const Window& window) {
     if (call.input(kData).dtype == DType::UInt8) return call.input(kData);
     const Tensor data = with_layout(call, call.input(kData), true);
     const Tensor images = allocate_byte_images(call, data.shape);
-    const ImageQuantizer quantizer(call, kMultipliers, "", window.channels);
+    const ImageQuantizer quantizer(call, ImageQuantizer::kOwn, window.channels);
     for (int64_t image = 0; image < window.batch; ++image)
         quantizer.quantize(DataReader(call, data), images, image);
     return images;
@@ -117,9 +117,10 @@ class ByteWindows {
         if (lengths.data)
             product.block_lengths =
                 lengths.as<int32_t>() + (static_cast<const char*>(product.rows) - pixels_.data) / kByteBlock;
+        const ByteOutput only_floats{{}, nullptr, true, 1, nullptr};
         if (has_conv_tiles(call_, epilogue))
-            return multiply_by_conv_tiles(call_, product,
-                                          output ? *output : ByteOutput{{}, nullptr, true, 1, nullptr}, rows);
+            return multiply_by_conv_tiles(call_, product, output ? *output : only_floats, rows);
+        if (!output && product.sum_grids) output = &only_floats;
         if (output) {
             product.finish = call_.kernels.finish_as_bytes;
             product.context = output;
@@ -225,7 +226,7 @@ void byte_convolution(Call& call) {
     const bool residual_is_spent = call.may_overwrite(kResidual);
     Epilogue epilogue(call, window.output_shape(columns), columns, true);
     std::optional<ImageQuantizer> next;
-    if (call.has("next_low")) next.emplace(call, kNextMultipliers, "next_", columns);
+    if (call.has("next_low")) next.emplace(call, ImageQuantizer::kNext, columns);
     // That halves what passes through the caches. A product whose floats are not kept may have to be done
     // again.
     const bool keeps_floats = !next || call.output_count() > 1;

@@ -35,19 +35,19 @@ RowScale* scales_of(const Tensor& images) {
     return reinterpret_cast<RowScale*>(images.data + scales_offset(images.shape));
 }
 
-ImageQuantizer::ImageQuantizer(const Call& call, size_t multipliers, const std::string& prefix,
-                               int64_t channels)
+ImageQuantizer::ImageQuantizer(const Call& call, const Settings& settings, int64_t channels)
     : call_(call),
       run_(channels * divide_up(kShortestRun, channels)),
-      bounds_{call.number(prefix + "low"), call.number(prefix + "high")},
-      clips_(call.number(prefix + "clips")),
-      least_span_(call.number(prefix + "least_span")),
+      bounds_{call.number(settings.low), call.number(settings.high)},
+      clips_(call.number(settings.clips)),
+      least_span_(call.number(settings.least_span)),
       multipliers_(call.allocate(DType::Float32, {run_})),
       factors_(call.allocate(DType::Float32, {run_})),
       expected_(scale_for(bounds_)) {
-    if (call.has_input(multipliers))
+    if (call.has_input(settings.multipliers))
         for (int64_t first = 0; first < run_; first += channels)
-            std::copy_n(call.input(multipliers).as<float>(), channels, multipliers_.as<float>() + first);
+            std::copy_n(call.input(settings.multipliers).as<float>(), channels,
+                        multipliers_.as<float>() + first);
     else
         std::fill_n(multipliers_.as<float>(), run_, 1.0f);
     coding_ = coding_for(expected_, factors_);

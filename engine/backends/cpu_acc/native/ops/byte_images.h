@@ -18,9 +18,16 @@ RowScale* scales_of(const Tensor& images);
 // kept for as long as every value rounds to within them.
 class ImageQuantizer {
   public:
-    // From the step's input `multipliers`, and its numbers "low", "high", "least_span" and "clips" after
-    // `prefix`.
-    ImageQuantizer(const Call& call, size_t multipliers, const std::string& prefix, int64_t channels);
+    // Where a step has the settings for its own data, and for that of the Conv after it.
+    struct Settings {
+        size_t multipliers;
+        Key low, high, least_span, clips;
+    };
+    static constexpr Settings kOwn{kMultipliers, "low", "high", "least_span", "clips"};
+    static constexpr Settings kNext{kNextMultipliers, "next_low", "next_high", "next_least_span",
+                                    "next_clips"};
+
+    ImageQuantizer(const Call& call, const Settings& settings, int64_t channels);
 
     bool has_bounds() const { return expected_.scale > 0; }
     // For the bounds alone.

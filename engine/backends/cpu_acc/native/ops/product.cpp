@@ -1,5 +1,6 @@
 #include "ops/product.h"
 
+#include <cmath>
 #include <cstring>
 #include <optional>
 
@@ -315,6 +316,7 @@ Product Epilogue::product(int64_t first_column) const {
     if (bias_.data) product.bias = bias_.as<float>() + first_column;
     if (column_scales_.data) product.column_scales = column_scales_.as<float>() + first_column;
     if (residual_.data) product.residual = residual_.at(first_column);
+    if (residual_.data && call_.has_input(kSumGrids)) product.sum_grids = call_.input(kSumGrids).as<Grid>();
     if (call_.has("block") && call_.has_input(kBlockScales)) {
         const Tensor& table = call_.input(kBlockScales);
         product.blocks = {table.as<float>(), call_.integer("block"), table.shape[2] > 1};
@@ -325,7 +327,10 @@ Product Epilogue::product(int64_t first_column) const {
 
 void Epilogue::publish() {
     if (residual_broadcasts_) {
-        result_ = apply(call_, Binary::Add, result_, call_.input(kResidual));
+        const Tensor& residual = call_.input(kResidual);
+        result_ = call_.has_input(kSumGrids)
+                      ? sum_on_grids(call_, result_, residual, call_.input(kSumGrids).as<Grid>(), -INFINITY)
+                      : apply(call_, Binary::Add, result_, residual);
         if (call_.has("function")) {
             const Tensor activated = apply(call_, activation_of(call_), result_);
             result_ = call_.has("gates") ? apply(call_, Binary::Mul, result_, activated) : activated;

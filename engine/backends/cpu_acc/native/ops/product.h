@@ -19,7 +19,8 @@ enum ProductInput : size_t {
     kMultipliers,
     kNextMultipliers,
     kBlockScales = kNextMultipliers,  // Only a Conv has the one, and only a FullyConnected the other.
-    kGrid
+    kGrid,
+    kSumGrids
 };
 
 // The kernel that packed the step's weights, and the one for float32 panels that are made at run time.

@@ -97,13 +97,15 @@ void round_to_grid(Call& call) {
     call.set_output(rounded(call, call.input(0), grid_for(call, 1, call.input(0))));
 }
 
-// The inputs are two terms, their grids if they are still to be rounded, and the grid of the sum.
+// The inputs are two terms, and the grids of them and of their sum.
 void add_on_grids(Call& call) {
-    const auto grid = [&](size_t input) {
-        return call.has_input(input) ? *call.input(input).as<Grid>() : Grid{};
-    };
-    Grid grids[] = {grid(2), grid(3), grid(4)};
-    Tensor left = call.input(0), right = call.input(1);
+    call.set_output(
+        sum_on_grids(call, call.input(0), call.input(1), call.input(2).as<Grid>(), call.number("floor")));
+}
+
+}  // namespace
+
+Tensor sum_on_grids(const Call& call, Tensor left, Tensor right, const Grid* grids, float floor) {
     if (left.shape != right.shape) {
         const Shape shape = broadcast(left.shape, right.shape);
         for (Tensor* term : {&left, &right}) {
@@ -113,15 +115,12 @@ void add_on_grids(Call& call) {
     }
     right = with_layout(call, right, left.channels_last);
     const Tensor result = like(call, left, DType::Float32);
-    const float floor = call.number("floor");
     each_run(call, result.size(), [&](int64_t offset, int64_t count, int) {
         call.kernels.add_on_grids(left.as<float>() + offset, right.as<float>() + offset, grids, floor,
                                   result.as<float>() + offset, count);
     });
-    call.set_output(result);
+    return result;
 }
-
-}  // namespace
 
 Grid grid_for(const Call& call, size_t input, const Tensor& data) {
     const float* given = call.input(input).as<float>();

@@ -7,6 +7,7 @@
 
 #include "byte_coding.h"
 #include "products/tiles.h"
+#include "simd/grid_sum.h"
 
 namespace narrowcast {
 namespace {
@@ -75,7 +76,12 @@ class ConvTiles {
             const Vec bias = product.bias ? load(product.bias + column + v * kLanes) : -Vec{};
             for_tile<kMR, 1>(TILE_BODY(r, ) { x[r][v] = fused(x[r][v], scales, bias); });
         });
-        if (residual) for_tile<kMR, kNV>(TILE_BODY(r, v) { x[r][v] += load(residual + place(r, v)); });
+        if (product.sum_grids) {
+            const GridSum add(product.sum_grids);
+            for_tile<kMR, kNV>(TILE_BODY(r, v) { x[r][v] = add(x[r][v], load(residual + place(r, v))); });
+        } else if (residual) {
+            for_tile<kMR, kNV>(TILE_BODY(r, v) { x[r][v] += load(residual + place(r, v)); });
+        }
         const auto [kind, alpha, beta, gates] = product.activation;
         if (kind != Unary::Identity) {
             const Vec floor = splat(kind == Unary::Clip ? alpha : 0);

@@ -3,6 +3,7 @@
 
 #include "byte_coding.h"
 #include "simd/formats.h"
+#include "simd/grid_sum.h"
 
 namespace narrowcast {
 namespace {
@@ -59,8 +60,10 @@ Extent extent(const float* in, const float* multipliers, int64_t count) {
     return {zero - largest_lane(below), zero + largest_lane(above)};
 }
 
+enum class Residual { None, Plain, OnGrids };
+
 // The stages and the rounding are those of `finish`, so the bytes are those that its outputs would give.
-template <class Format, bool kHasResidual>
+template <class Format, Residual kResidual>
 bool finish_bytes(const Product& product, int64_t first_row, int64_t rows, int64_t first_column,
                   float* sums) {
     using Stored = typename Format::Stored;
@@ -73,10 +76,12 @@ bool finish_bytes(const Product& product, int64_t first_row, int64_t rows, int64
         const int64_t column = first_column + v * kLanes;
         scales[v] = load(product.column_scales + column);
         bias[v] = product.bias ? load(product.bias + column) : -Vec{};
-        factors[v] = load(output.coding.factors + column);
+        factors[v] = output.bytes ? load(output.coding.factors + column) : Vec{};
     }
 
     ByteCoder coder(output.coding);
+    constexpr Grid kUnused[3] = {};
+    const GridSum add(kResidual == Residual::OnGrids ? product.sum_grids : kUnused);
     const auto* residual = static_cast<const Stored*>(product.residual);
     auto* floats = static_cast<Stored*>(product.out);
     uint8_t* bytes = output.bytes;
@@ -86,12 +91,13 @@ bool finish_bytes(const Product& product, int64_t first_row, int64_t rows, int64
         for_tile<1>(TILE_BODY(, v) {
             const int64_t at = place + v * kLanes;
             Vec x = load(sums + v * kLanes) * scales[v] + bias[v];
-            if (kHasResidual)
+            if constexpr (kResidual == Residual::OnGrids) x = add(x, load(residual + at));
+            if (kResidual == Residual::Plain)
                 x = Format::round(x) + Format::widen(load<typename Format::Packed>(residual + at));
             x = at_least(x, floor);
             const auto stored = Format::narrow(clips ? at_most(x, ceiling) : x);
             if (keeps_floats) store(stored, floats + at);
-            coder.write(Format::widen(stored), factors[v], bytes + at);
+            if (bytes) coder.write(Format::widen(stored), factors[v], bytes + at);
         });
     if (!coder.all_fitted())
         for (int64_t image = first_row / output.rows_per_image;
@@ -102,8 +108,11 @@ bool finish_bytes(const Product& product, int64_t first_row, int64_t rows, int64
 
 bool finish_as_bytes(const Product& product, int64_t first_row, int64_t rows, int64_t first_column,
                      float* sums) {
+    if (product.sum_grids)
+        return finish_bytes<Float32, Residual::OnGrids>(product, first_row, rows, first_column, sums);
     const auto chosen = with_format(product.dtype, [&]<class Format>(Format) {
-        return product.residual ? finish_bytes<Format, true> : finish_bytes<Format, false>;
+        return product.residual ? finish_bytes<Format, Residual::Plain>
+                                : finish_bytes<Format, Residual::None>;
     });
     return chosen(product, first_row, rows, first_column, sums);
 }
