@@ -4,11 +4,15 @@
 
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/detail/nb_list.h>
 
 #include <cstring>
 
 #include "arena.h"
 #include "tensor.h"
+
+template <>
+struct nanobind::detail::type_caster<narrowcast::Shape> : list_caster<narrowcast::Shape, int64_t> {};
 
 namespace narrowcast {
 

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "kernels.h"
+#include "shape.h"
 
 namespace narrowcast {
 
@@ -24,8 +25,6 @@ struct OverLimit : std::runtime_error {
     do {                                                        \
         if (!(condition)) throw ::narrowcast::BadData(message); \
     } while (false)
-
-using Shape = std::vector<int64_t>;
 
 inline int64_t size_of(DType dtype) {
     constexpr int64_t kSizes[] = {4, 2, 2, 8, 4, 1, 1, 1};

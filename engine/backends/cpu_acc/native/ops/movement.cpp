@@ -12,7 +12,8 @@ namespace {
 void transpose(Call& call) {
     const Tensor& input = call.input(0);
     Shape order(input.rank());
-    std::iota(order.rbegin(), order.rend(), 0);
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::reverse(order);
     if (call.has("perm")) order = call.integers("perm");
     const Shape shape = permuted(input.shape, order);
     if (!input.channels_last && input.rank() > 2 &&

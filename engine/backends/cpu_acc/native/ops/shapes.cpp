@@ -48,7 +48,7 @@ void reshape(Call& call) {
     } else if (inferred) {
         // An empty batch: like ONNX Runtime, work it out from the dimensions that are not zero.
         const auto without_zeros = [](Shape sizes) {
-            std::erase(sizes, 0);
+            sizes.remove(0);
             return volume(sizes);
         };
         *inferred = without_zeros(input.shape) / without_zeros(shape);
@@ -80,7 +80,7 @@ void squeeze(Call& call) {
                 "axis " + std::to_string(given) + " of " + describe(input.shape) + " is not 1");
         shape[axis] = -1;
     }
-    std::erase(shape, axes.empty() ? 1 : -1);
+    shape.remove(axes.empty() ? 1 : -1);
     call.set_output(input.reshaped(std::move(shape)));
 }
 
