@@ -1,6 +1,7 @@
 """An optimized network, as its users hold it."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -8,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from engine.backends.base import Texts
 from engine.control import RunControl
-from engine.description import Accuracy, Batching, Summary, TensorInfo
+from engine.description import Accuracy, Batching, Description, Summary, TensorInfo
 from engine.encoding.encoder import Encoder, Item, batches, group_by_length
-from engine.errors import InvalidInput
+from engine.errors import EngineError, InvalidInput
 from engine.ir.dtypes import Array
 from engine.runtime.dot import to_dot
 from engine.runtime.runner import Runner, RunResult
@@ -20,6 +22,9 @@ from engine.text.model import TextModel
 from engine.text.reading import Text, Tokens
 
 _TOKENS_PER_THREAD = 1024
+DEVICE_TOKENS = 16384
+"""Of one run on a GPU."""
+_TRIAL_LENGTHS = (7, 18, 11, 23)
 
 
 class Network(Runner):
@@ -41,6 +46,15 @@ class Network(Runner):
         self.predictable = parts.predictable
         """Whether the shapes of the inputs alone decide how long a run takes."""
         self._parts = parts
+        if self.text and self.may_wait:
+            with suppress(EngineError):  # A request will meet the same fault, and report it.
+                parts.plan.join_texts(_texts_of(self.text, parts.description))
+
+    @property
+    def text_batching(self) -> str:
+        """How texts of different lengths share a run: "packed", "padded", or not at all, which is "by length"."""
+        joined = self._parts.plan.joined_texts
+        return joined.how if joined else "packed" if self.packs else "by length"
 
     @property
     def inputs(self) -> list[TensorInfo]:
@@ -82,7 +96,7 @@ class Network(Runner):
     ) -> RunResult:
         """One run for all the items. Each output is a list, with the row that each item gets alone.
 
-        No item is padded. Those of one length share a feed only if the network's rows are proved to stay apart.
+        Those of one length share a feed only if the network's rows are proved to stay apart.
         """
         assert self.encoder is not None
         feed = self.encoder.feed
@@ -113,7 +127,8 @@ class Network(Runner):
         given = [texts] if isinstance(texts, str) else texts
         tokens = model.tokenize(given, prompt_name=prompt_name, truncate=truncate)
         answers = np.empty((len(tokens), model.info.size), np.float32)
-        for batch in batches(tokens, _TOKENS_PER_THREAD * threads, threads):
+        budget = (DEVICE_TOKENS, 1) if self.may_wait else (_TOKENS_PER_THREAD * threads, threads)
+        for batch in batches(tokens, *budget):
             answers[batch] = self.execute_texts([tokens[index] for index in batch]).outputs[model.info.output]
         return answers
 
@@ -151,6 +166,18 @@ class Network(Runner):
         if self.text is None:
             raise InvalidInput("the network has no tokenizer. Build it with its model's folder as `text`.")
         return self.text
+
+
+def _texts_of(model: TextModel, description: Description) -> Texts:
+    """With real texts, cut to lengths that every batch has to pad or pack."""
+    limit = model.info.max_tokens or 0
+    texts = sorted(model.tokenize(model.built_in_samples(), truncate=True), key=len, reverse=True)
+    samples = [
+        model.feed([Tokens(text.ids[:length], text.types[:length])])
+        for text, length in zip(texts, _TRIAL_LENGTHS, strict=False)
+    ]
+    masks = [wanted.name for wanted in model.inputs if wanted.content == "ones"]
+    return Texts(samples, masks, limit, description.batching.safe)
 
 
 def load(folder: str | PathLike[str], *, threads: int | None = None, isolated: bool = False) -> Network:

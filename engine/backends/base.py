@@ -45,6 +45,31 @@ class Screened:
     """Whether one column speaks for all."""
 
 
+Feed = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Texts:
+    """What a text model that is one partition is given. Every input is [texts, tokens], with no padding."""
+
+    samples: Sequence[Feed]
+    """Of one text each, and of several lengths."""
+    masks: Sequence[str]
+    """The inputs that hold only ones."""
+    max_tokens: int
+    has_independent_rows: bool
+    outputs: Sequence[str] = ()
+    watched: Sequence[str] = ()
+    """The partition's other outputs, in which a NaN is an alarm."""
+
+
+@dataclass(frozen=True)
+class JoinedTexts:
+    how: str
+    run: Callable[[Sequence[Feed], Sequence[str], Run], list[dict[str, Any] | None]]
+    """For each feed, those outputs as it would get them alone; or None if it has to run alone."""
+
+
 class BackendFailed(EngineError):
     """A backend's device or library failed. The request was not at fault, and another replica may answer it."""
 
@@ -155,4 +180,9 @@ class Backend(ABC):
     @staticmethod
     def shortcut(executable: Any, inputs: Sequence[Expected], outputs: Sequence[Screened]) -> Shortcut | None:
         """A way around Python for a network that is this one loaded partition, if the backend has one."""
+        return None
+
+    @staticmethod
+    def join_texts(executable: Any, texts: Texts) -> JoinedTexts | None:
+        """A way to give a device texts of many lengths in one run, if the backend has one and it works here."""
         return None

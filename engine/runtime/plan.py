@@ -1,14 +1,23 @@
 """Compiled partitions in order, and the loop that runs them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 
 from engine.backends import backend_class, create_backends
-from engine.backends.base import Executable, Expected, Packing, Partition, Screened, Shortcut
+from engine.backends.base import (
+    Executable,
+    Expected,
+    JoinedTexts,
+    Packing,
+    Partition,
+    Screened,
+    Shortcut,
+    Texts,
+)
 from engine.control import Run
 from engine.description import LayerInfo, TensorInfo
 from engine.ir.dtypes import Array
@@ -51,6 +60,7 @@ def stage_loader(threads: int) -> Loader:
 class Plan:
     workers: Sequence[Worker] = ()
     """Those in which it runs, wholly or in part."""
+    joined_texts: JoinedTexts | None = None
 
     def __init__(
         self,
@@ -88,6 +98,25 @@ class Plan:
         self, feeds: Sequence[Mapping[str, Any]], run: Run, outputs: Sequence[str] | None = None
     ) -> list[dict[str, Any]]:
         """A stage at a time, so that its backend may pack the feeds. By default each gets all the `outputs`."""
+        if not (self.joined_texts and outputs and run.observer is None):
+            return self._run_stages(feeds, run, outputs)
+        tensors = list(dict.fromkeys(self.results[name] for name in outputs))
+        found = self.joined_texts.run(feeds, tensors, run)
+        rest = iter(
+            self._run_stages([feed for feed, own in zip(feeds, found, strict=True) if not own], run, outputs)
+        )
+        return [self._claimed(values, outputs) if values else next(rest) for values in found]
+
+    def join_texts(self, texts: Texts) -> None:
+        """From now on `run_each` gives named outputs by the backend's own way of joining texts, if it has one."""
+        outputs = list(dict.fromkeys(self.results.values()))
+        if len(self._stages) == 1 and {*outputs, *self._watched} <= set((stage := self._stages[0]).outputs):
+            texts = replace(texts, outputs=outputs, watched=list(self._watched))
+            self.joined_texts = backend_class(stage.backend).join_texts(stage.executable, texts)
+
+    def _run_stages(
+        self, feeds: Sequence[Mapping[str, Any]], run: Run, outputs: Sequence[str] | None
+    ) -> list[dict[str, Any]]:
         tables = [{**self._constants, **feed} for feed in feeds]
         for stage, releases in zip(self._stages, self._releases, strict=True):
             requests = [[values[tensor] for tensor in stage.inputs] for values in tables]
@@ -105,7 +134,10 @@ class Plan:
         for tensor, layer in self._watched.items():
             if np.isnan(values[tensor]).any():
                 run.nans.append(layer)
-        # The caller owns what it gets, so a weight, its own input and a repeated output are copied.
+        return self._claimed(values, outputs)
+
+    def _claimed(self, values: Mapping[str, Any], outputs: Sequence[str] | None) -> dict[str, Any]:
+        """The caller owns what it gets, so a weight, its own input and a repeated output are copied."""
         results, unclaimed = {}, set(self._computed)
         for name in outputs or self.results:
             value = values[tensor := self.results[name]]

@@ -1,14 +1,14 @@
 """NVIDIA GPUs through PyTorch: cuBLAS and cuDNN, replayed as CUDA graphs. Only compiling and loading import it."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
-from engine.backends.base import Backend, Compiled, Executable, Partition
+from engine.backends.base import Backend, Compiled, Executable, JoinedTexts, Partition, Texts
 from engine.backends.gpu_acc.discovery import Gpu, discover
-from engine.backends.gpu_acc.magnitudes import Magnitudes
 from engine.backends.gpu_acc.operators import as_run, refusal
-from engine.backends.gpu_acc.program import compile_partition
+from engine.backends.gpu_acc.program import Derived, compile_partition
 from engine.backends.gpu_acc.survey import Survey
 from engine.description import BackendInfo
 from engine.ir import traits
@@ -31,7 +31,7 @@ class GpuAcc(Backend):
         self._given = device
         self._gpu = Gpu(device.name) if device else discover()
         self._surveys: WeakKeyDictionary[Graph, Survey] = WeakKeyDictionary()
-        self._sums: dict[tuple[str, int | None], float] = {}
+        self._derived = Derived()
         self._uploaded: WeakValueDictionary[tuple[str, bool], Any] = WeakValueDictionary()
 
     def info(self) -> BackendInfo:
@@ -74,16 +74,24 @@ class GpuAcc(Backend):
         return layer.kind == FULLY_CONNECTED and form is not None and form.rounds_input
 
     def compile(self, partition: Partition, graph: Graph) -> Compiled:
-        device = self._device()
-        magnitudes = Magnitudes(graph.constants, self._sums)
+        from engine.backends.gpu_acc.trials import works
+
+        device, survey = self._device(), self._survey(graph)
         return compile_partition(
-            partition, graph, self._survey(graph), magnitudes, device.place.type, device.fuses_conv
+            partition, graph, survey, self._derived, device.place.type, partial(works, device)
         )
 
     def load(self, program: Any, threads: int) -> Executable:
         from engine.backends.gpu_acc.runner import Runner
 
         return Runner(program, self._device(), self._uploaded)
+
+    @staticmethod
+    def join_texts(executable: Any, texts: Texts) -> JoinedTexts | None:
+        from engine.backends.gpu_acc.runner import Runner
+        from engine.backends.gpu_acc.texts import join_texts
+
+        return join_texts(executable, texts) if isinstance(executable, Runner) else None
 
     def _device(self) -> "Device":
         device = type(self)._opened = self._given or self._open()

@@ -1,5 +1,6 @@
 """The first CUDA device. This is the only file that calls `torch.cuda`."""
 
+import logging
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
@@ -8,7 +9,9 @@ from functools import cache
 import torch
 
 from engine.backends.gpu_acc.device import Device, Result
-from engine.backends.gpu_acc.faults import DeviceFailed, first_line
+from engine.backends.gpu_acc.faults import DeviceFailed, first_line, is_out_of_memory
+
+log = logging.getLogger(__name__)
 
 _opening = threading.Lock()
 # From here on, PyTorch may free a failed capture's pool itself, and freeing one twice corrupts the allocator.
@@ -24,6 +27,7 @@ class Cuda(Device):
             self.max_bytes / properties.total_memory, torch.cuda.get_per_process_memory_fraction(place)
         )
         torch.cuda.set_per_process_memory_fraction(share, place)
+        self._has_triton = True
         self._stream = torch.cuda.Stream(place)
         # Freeing a staging buffer, as any thread may, records an event on the stream that used it. On a stream
         # that was capturing, that event would become part of the graph.
@@ -74,6 +78,22 @@ class Cuda(Device):
     def release_memory(self) -> None:
         torch._C._cuda_clearCublasWorkspaces()
         torch.cuda.empty_cache()
+
+    def add_norm(
+        self, x: torch.Tensor, residual: torch.Tensor, scale: torch.Tensor, bias: torch.Tensor, epsilon: float
+    ) -> torch.Tensor | None:
+        if not self._has_triton:
+            return None
+        try:
+            from engine.backends.gpu_acc.add_norm import add_norm
+
+            return add_norm(x, residual, scale, bias, epsilon)
+        except Exception as error:  # Triton's errors, and its compiler's, have no common base.
+            if is_out_of_memory(error):
+                raise
+            self._has_triton = False
+            log.warning("Add and LayerNormalization run apart, since Triton failed: %s", first_line(error))
+            return None
 
     def _abandon(self, graph: torch.cuda.CUDAGraph, pool: tuple[int, int]) -> None:
         """PyTorch frees a graph's pool only if its capture ended well."""

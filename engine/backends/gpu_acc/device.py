@@ -1,6 +1,7 @@
 """Where GpuAcc computes. The abstract methods are all that differs between CUDA and the tests' stand-in for it."""
 
 import threading
+import weakref
 from abc import ABC, abstractmethod
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator, Sequence
@@ -9,21 +10,24 @@ from functools import partial
 from itertools import chain
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
 from engine.backends.gpu_acc.discovery import memory_limit
 from engine.backends.gpu_acc.faults import DeviceFailed, first_line, is_out_of_memory
-from engine.backends.gpu_acc.kernels.windows import fused_conv_works
 from engine.backends.gpu_acc.recordings import Recordings
-from engine.backends.gpu_acc.tensors import torch_dtype
+from engine.backends.gpu_acc.tensors import as_array
 from engine.backends.gpu_acc.weights import Weights
 from engine.control import RunControl
+from engine.ir.dtypes import Array
 
 Result = TypeVar("Result")
 
 _DEFAULT_SHARE_OF_MEMORY = 3 / 4  # The rest is for builds, which are other processes.
 _SHARE_FOR_RECORDINGS = 1 / 3
 _MAX_STAGING_BYTES = 2**30
+_WORTH_LENDING_BYTES = 2**16
+_SHARE_LENT = 1 / 4  # Of the staging buffers, whose sizes PyTorch rounds up to a power of two.
 _CANCEL_POLL_SECONDS = 0.01
 _SETTINGS: tuple[tuple[Any, str, object], ...] = (
     (torch.backends.cuda.matmul, "fp32_precision", "ieee"),
@@ -47,11 +51,13 @@ class Device(ABC):
         self.recordings = Recordings(int(self.max_bytes * _SHARE_FOR_RECORDINGS))
         self.failure: str | None = None
         """Why the device is lost. CUDA gives a lost context back only to a new process."""
+        self.tried: dict[tuple[str, str], bool] = {}
+        """By fused kernel and dtype, whether it passed its trial."""
         self._lock = threading.Lock()
         self._resident: OrderedDict[Weights, None] = OrderedDict()  # The least recently used comes first.
         self._retired: deque[Weights] = deque()
         self._staging_is_over = False
-        self._fuses_conv: dict[str, bool] = {}
+        self._lent: dict[int, int] = {}
 
     @abstractmethod
     def selected(self) -> AbstractContextManager[object]:
@@ -81,12 +87,34 @@ class Device(ABC):
     def release_memory(self) -> None:
         """Gives back what no tensor uses, for builds are other processes."""
 
+    @abstractmethod
+    def add_norm(
+        self, x: torch.Tensor, residual: torch.Tensor, scale: torch.Tensor, bias: torch.Tensor, epsilon: float
+    ) -> torch.Tensor | None:
+        """The norm of a sum's rows in one kernel; None if the device has none."""
+
     def upload(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self.place, non_blocking=True, copy=True)
 
     def download(self, tensor: torch.Tensor) -> torch.Tensor:
         """The result is filled after `wait`."""
         return self.staging(tensor.shape, tensor.dtype).copy_(tensor, non_blocking=True)
+
+    def handed_over(self, staged: torch.Tensor) -> Array:
+        """A large output stays in its staging buffer, unless callers hold too much pinned memory already."""
+        array = as_array(staged)
+        if (
+            array.nbytes < _WORTH_LENDING_BYTES
+            or sum(self._lent.copy().values()) + array.nbytes > self.max_staging_bytes * _SHARE_LENT
+        ):
+            return array.copy()
+        # Every view of the array keeps its base, and so the buffer, alive.
+        base = array.base
+        while isinstance(base, np.ndarray):
+            base = base.base
+        self._lent[id(base)] = array.nbytes
+        weakref.finalize(base, self._lent.pop, id(base), 0).atexit = False
+        return array
 
     @contextmanager
     def turn(self, control: RunControl | None = None) -> Iterator[None]:
@@ -144,12 +172,6 @@ class Device(ABC):
             # Outside the handler, whose traceback holds the tensors of the last try.
             evict()
             self.release_memory()
-
-    def fuses_conv(self, dtype: str) -> bool:
-        if dtype not in self._fuses_conv:
-            with self.turn(), self.exact():
-                self._fuses_conv[dtype] = fused_conv_works(torch_dtype(dtype), self.place)
-        return self._fuses_conv[dtype]
 
     def retire(self, weights: Weights) -> None:
         """Frees what a partition held. The garbage collector calls this, at any moment, so it never waits."""

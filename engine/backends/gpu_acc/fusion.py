@@ -1,4 +1,7 @@
-"""Folds an activation, and for Conv a residual Add, into the product before it, where cuBLAS or cuDNN can."""
+"""Folds an activation, and for Conv a residual Add, into the product before it, where cuBLAS or cuDNN can.
+
+Likewise an Add into the norm after it.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -11,10 +14,11 @@ from engine.ir.graph import BIAS, DATA, FULLY_CONNECTED, WEIGHTS, Graph
 
 # cuDNN's fused engines load 16 bytes of channels at a time.
 _CHANNEL_MULTIPLE = 8
+_WIDEST_NORM = 8192  # A row must fit in one block's registers.
 
 
 def fuse(
-    steps: Sequence[Step], graph: Graph, magnitudes: Magnitudes, fuses_conv: Callable[[str], bool]
+    steps: Sequence[Step], graph: Graph, magnitudes: Magnitudes, works: Callable[[str, str], bool]
 ) -> tuple[list[Step], dict[str, Step]]:
     """The steps that run, and for each layer that is part of a fused step, that step."""
     readers = defaultdict(list)
@@ -34,6 +38,10 @@ def fuse(
 
     for step in reversed(steps):
         add = activation = None
+        norm = follower(step, "LayerNormalization") if step.kind == "Add" and not step.on_host else None
+        if norm and _takes_a_residual(norm, graph) and works("add_norm", step.dtype):
+            inputs = [step.inputs[0], *norm.inputs[WEIGHTS:], step.inputs[1]]
+            parts[step.layer] = parts[norm.layer] = by_last_layer[norm.layer] = replace(norm, inputs=inputs)
         if step.kind == FULLY_CONNECTED and _has_constants_of_its_dtype(step, graph):
             activation = follower(step, "Relu", "Gelu")
             # cuBLAS has only the tanh form, and that too coarsely for float32.
@@ -42,7 +50,7 @@ def fuse(
                 activation = activation if suits else None
         elif step.kind == "Conv" and _has_constants_of_its_dtype(step, graph) and _suits_cudnn(step, graph):
             add = follower(step, "Add")
-            activation = follower(add or step, "Relu") if fuses_conv(step.dtype) else None
+            activation = follower(add or step, "Relu") if works("conv", step.dtype) else None
         residual = [name for name in add.inputs if name != step.outputs[0]] if add else []
         if activation is None or step.inputs[DATA] in residual:
             continue
@@ -51,6 +59,8 @@ def fuse(
             magnitudes.has_tame_weights(step)
             and graph.constants.keys().isdisjoint([step.inputs[DATA], *residual])
         ):
+            continue
+        if activation.kind == "Relu" and not works("peak", step.dtype):
             continue
         fused = by_last_layer[activation.layer] = replace(
             step,
@@ -69,6 +79,13 @@ def _has_constants_of_its_dtype(step: Step, graph: Graph) -> bool:
     return len(names) == 2 and all(
         name in graph.constants and graph.dtype(name) == step.dtype for name in names
     )
+
+
+def _takes_a_residual(norm: Step, graph: Graph) -> bool:
+    if norm.attributes.get("axis", -1) != -1 or not _has_constants_of_its_dtype(norm, graph):
+        return False
+    scale, bias = (graph.constants[name] for name in norm.inputs[WEIGHTS:])
+    return scale.shape == bias.shape == (scale.size,) and scale.size <= _WIDEST_NORM
 
 
 def _suits_cudnn(step: Step, graph: Graph) -> bool:

@@ -21,9 +21,10 @@ _BAD_DATA = (ArithmeticError, IndexError, RuntimeError, TypeError, ValueError)
 
 
 class Schedule:
-    def __init__(self, steps: Sequence[Mapping[str, Any]], opset: int) -> None:
+    def __init__(self, steps: Sequence[Step], opset: int) -> None:
         self.opset = opset
-        self.steps = [Step(**step) for step in steps]
+        self.steps = steps
+        self.uploads = {step.inputs[0] for step in steps if step.kind == UPLOAD}
         last_use = {name: step.layer for step in self.steps for name in (*step.inputs, *step.outputs)}
         self.releases = [
             [name for name in (*step.inputs, *step.outputs) if last_use[name] == step.layer]
@@ -100,6 +101,7 @@ class Pass:
             _require_now if step.on_host else self._require,
             lambda count: self._make_room(count, step),
             self._shared,
+            self._device.add_norm,
         )
         arguments = [self._argument(step, slot, name) for slot, name in enumerate(step.inputs)]
         results = _computed(step, call, arguments)
@@ -170,6 +172,12 @@ class CarefulPass(Pass):
             pairs = zip(results, in_float32(), strict=True)
             if any((wide.isfinite() & ~narrow.isfinite()).any() for narrow, wide in pairs):
                 self._run.overflows.append(step.layer)
+
+
+def computed_on_host(step: Step, opset: int, arguments: Sequence[Any]) -> list[torch.Tensor]:
+    dtype, place = torch_dtype(step.dtype), torch.device("cpu")
+    call = Call(step.attributes, opset, dtype, place, len(step.outputs), _require_now, lambda count: None, {})
+    return _computed(step, call, arguments)
 
 
 def _computed(step: Step, call: Call, arguments: Sequence[Any]) -> list[torch.Tensor]:

@@ -126,10 +126,10 @@ OPERATORS: dict[str, Operator] = {
     "Mod": Operator(_INDICES),
     # Along axes.
     **_alike("InstanceNormalization LayerNormalization LogSoftmax Softmax", Operator(FLOATS)),
-    **_alike("ReduceL2 ReduceMax ReduceMean ReduceMin", Operator(FLOATS, sizes=(1,))),
+    **_alike("ReduceL2 ReduceMean", Operator(FLOATS, sizes=(1,))),
+    **_alike("ReduceMax ReduceMin ReduceSum", Operator(FLOATS | _INDICES, sizes=(1,))),
     "BatchNormalization": Operator(FLOATS, limit=_without("training_mode")),
     "CumSum": Operator(FLOATS | _INDICES, sizes=(1,), limit=_without("exclusive", "reverse")),
-    "ReduceSum": Operator(FLOATS | _INDICES, sizes=(1,)),
     # Shapes, lookups and movement.
     **_alike("Concat Flatten GatherElements Shape Size Transpose", Operator()),
     **_alike("Expand Reshape Split Squeeze Tile Trilu Unsqueeze", Operator(sizes=(1,))),

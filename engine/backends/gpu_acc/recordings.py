@@ -8,8 +8,8 @@ import torch
 
 from engine.backends.gpu_acc.findings import Findings
 
-Key = tuple[object, Hashable]
-"""A partition, and everything about a request that a recording of it takes for granted."""
+Key = tuple[object, Hashable, object]
+"""A partition, everything about a request that a recording of it takes for granted, and the steps that ran."""
 
 _MOST_WAITING = 4096
 # Recording costs several plain runs, so more shapes in use than fit must not each be recorded over and over.

@@ -2,20 +2,23 @@
 
 import logging
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 
+from engine.backends.base import Feed
 from engine.backends.gpu_acc.device import Device
 from engine.backends.gpu_acc.discovery import MEMORY_VARIABLE
 from engine.backends.gpu_acc.faults import DeviceFailed, first_line, is_out_of_memory
 from engine.backends.gpu_acc.findings import Findings
 from engine.backends.gpu_acc.interpreter import CarefulPass, Pass, Schedule, check_size
 from engine.backends.gpu_acc.recordings import Key, Recording
-from engine.backends.gpu_acc.tensors import as_array, filled, from_array, torch_dtype
+from engine.backends.gpu_acc.steps import Step
+from engine.backends.gpu_acc.tensors import filled, from_array, torch_dtype
 from engine.backends.gpu_acc.weights import Uploaded, Weights
 from engine.control import Run
 from engine.errors import InvalidInput, TooLarge
@@ -24,6 +27,7 @@ from engine.ir.dtypes import Array
 log = logging.getLogger(__name__)
 
 Tensors = dict[str, torch.Tensor]
+Attempt = Callable[[Tensors], Tensors | None]
 
 
 class Runner:
@@ -31,57 +35,94 @@ class Runner:
         self._device = device
         self._inputs, self._outputs = program["inputs"], program["outputs"]
         self._fused, self._wary, self._separate = (
-            Schedule(program[name], program["opset"]) for name in ("fused", "wary", "separate")
+            Schedule([Step(**step) for step in program[name]], program["opset"])
+            for name in ("fused", "wary", "separate")
         )
-        self._read_on_host = {name for step in self._fused.steps for name in step.host_inputs}
+        self.steps, self.opset = self._wary.steps, self._wary.opset
+        self.constants = {
+            name: array for name, array, *_ in (*program["host_constants"], *program["device_constants"])
+        }
+        for name, whole, axis, start, size in program["views"]:
+            self.constants[name] = self.constants[whole][
+                (slice(None),) * axis + (slice(start, start + size),)
+            ]
+        self.read_on_host = {name for step in self._fused.steps for name in step.host_inputs}
         self._constants = {name: from_array(array) for name, array in program["host_constants"]}
-        self._weights = Weights(program["device_constants"], uploaded)
+        self._weights = Weights(program["device_constants"], program["views"], uploaded)
         weakref.finalize(self, device.retire, self._weights).atexit = False
         advice = f"Lower its precision, or raise {MEMORY_VARIABLE}"
         with _explained(f"this network's weights. {advice}"), device.turn():
             device.with_room(self._weights, device.wait)
 
     def __call__(self, inputs: Sequence[Array], run: Run) -> list[Array]:
+        outputs = self.answer(dict(zip(self._inputs, inputs, strict=True)), run)
+        return [outputs[name] for name in self._outputs]
+
+    def answer(self, feed: Feed, run: Run) -> dict[str, Array]:
+        given = {name: feed[name] for name in self._inputs}
+        # Sizes are worked out as a run is recorded, so any input that gives one is part of the key.
+        key = tuple(
+            (array.shape, name in self.read_on_host and array.tobytes()) for name, array in given.items()
+        )
+
+        def plainly(staged: Tensors) -> Tensors | None:
+            return None if run.observer else self._plainly(self._fused, key, staged, self._constants, run)
+
+        outputs = self._on_device(given, run, plainly, lambda staged: self._carefully(staged, run))
+        assert outputs is not None
+        return outputs
+
+    def run_schedule(
+        self, schedule: Schedule, key: Hashable, given: Feed, constants: Tensors, run: Run
+    ) -> dict[str, Array] | None:
+        """Other steps, on this partition's weights. `key` tells apart the runs that cannot share a recording."""
+        constants = self._constants | constants
+        return self._on_device(
+            given, run, lambda staged: self._plainly(schedule, key, staged, constants, run)
+        )
+
+    def _on_device(self, given: Feed, run: Run, *attempts: Attempt) -> dict[str, Array] | None:
+        """The outputs of the first attempt that gives any."""
         try:
             with _explained("this request. Send a smaller one"):
-                return self._answer(dict(zip(self._inputs, inputs, strict=True)), run)
+                return self._first_answer(self._staged(given, run), run, attempts)
         finally:
             self._device.trim_staging()
 
-    def _answer(self, given: Mapping[str, Array], run: Run) -> list[Array]:
-        device, weights = self._device, self._weights
-        # Sizes are worked out as a run is recorded, so any input that gives one is part of the key.
-        key = tuple(
-            (array.shape, name in self._read_on_host and array.tobytes()) for name, array in given.items()
-        )
-        # Copying to and from the staging buffers takes no turn, and so overlaps the runs of others.
+    def _first_answer(
+        self, staged: Tensors, run: Run, attempts: Sequence[Attempt]
+    ) -> dict[str, Array] | None:
+        device = self._device
+        with device.turn(run.control):
+            tried = (device.with_room(self._weights, partial(attempt, staged)) for attempt in attempts)
+            outputs = next((found for found in tried if found is not None), None)
+        return None if outputs is None else {name: device.handed_over(each) for name, each in outputs.items()}
+
+    def _staged(self, given: Feed, run: Run) -> Tensors:
+        """Copying to the staging buffers takes no turn, and so overlaps the runs of others."""
         try:
-            staged = {
-                name: filled(device.staging(array.shape, torch_dtype(array.dtype.name)), array)
+            return {
+                name: filled(self._device.staging(array.shape, torch_dtype(array.dtype.name)), array)
                 for name, array in given.items()
             }
         except RuntimeError:
-            with device.turn(run.control):  # A turn that fails finds out whether the device is lost.
+            with self._device.turn(run.control):  # A turn that fails finds out whether the device is lost.
                 raise
-        with device.turn(run.control):
-            outputs = None
-            if not run.observer:
-                outputs = device.with_room(weights, lambda: self._plainly((weights, key), staged, run))
-            if outputs is None:
-                outputs = device.with_room(weights, lambda: self._carefully(staged, run))
-        return [as_array(outputs[name]).copy() for name in self._outputs]
 
-    def _plainly(self, key: Key, staged: Tensors, run: Run) -> Tensors | None:
+    def _plainly(
+        self, schedule: Schedule, shapes: Hashable, staged: Tensors, constants: Tensors, run: Run
+    ) -> Tensors | None:
         """None if something may have overflowed, or an index was out of range."""
+        key = (self._weights, shapes, schedule)
         if recording := self._device.recordings.find(key):
             return self._replay(recording, staged, run)
-        host, copies = self._constants | staged, Tensors()
+        host, copies = constants | staged, Tensors()
         outputs = self._fetch(
-            Pass(self._device, self._weights.tensors, host, copies, run).through(self._fused, self._outputs)
+            Pass(self._device, self._weights.tensors, host, copies, run).through(schedule, self._outputs)
         )
         # That pass has made the libraries choose their kernels on this thread, which they cannot do in a capture.
         if outputs is not None and self._device.recordings.is_due(key):
-            self._record(key, host, copies)
+            self._record(schedule, key, host, copies)
         return outputs
 
     def _carefully(self, staged: Tensors, run: Run) -> Tensors:
@@ -100,15 +141,13 @@ class Runner:
         recording.replay()
         return self._fetch(recording.findings)
 
-    def _record(self, key: Key, host: Tensors, copies: Tensors) -> None:
+    def _record(self, schedule: Schedule, key: Key, host: Tensors, copies: Tensors) -> None:
         """The request has its answer already, so a failure here costs only speed."""
         device = self._device
 
         def work() -> Findings:
             torch.zeros(1, device=device.place)  # A partition of views has no kernel, and a graph needs one.
-            return Pass(device, self._weights.tensors, host, copies, Run()).through(
-                self._fused, self._outputs
-            )
+            return Pass(device, self._weights.tensors, host, copies, Run()).through(schedule, self._outputs)
 
         captured = None
         try:
@@ -140,7 +179,8 @@ class Runner:
                 self._fused = self._wary
                 self._device.recordings.clear(self._weights)
             return None
-        return outputs | findings.on_host
+        # Those could be constants, or a recording's.
+        return outputs | {name: value.clone() for name, value in findings.on_host.items()}
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from engine.backends.gpu_acc.survey import Survey
 from engine.ir import traits
 from engine.ir.dtypes import HALVES
 from engine.ir.graph import OWN_DOMAIN, Graph, Layer
+from engine.ir.rows import mixed_axes
 
 UPLOAD, DOWNLOAD, CONVERT = "Upload", "Download", "Convert"
 _SMALL_CONSTANT = 64
@@ -26,6 +27,8 @@ class Step:
     on_host: bool = False
     values: Sequence[int] = ()
     """The inputs that are read on the host, and passed as Python values."""
+    mixes: Sequence[int] | None = None
+    """Its layer's `mixed_axes`."""
     watched: bool = False
     """Whether a plain run tests that its outputs are finite."""
     masked: bool = False
@@ -108,6 +111,7 @@ def _step(layer: Layer, graph: Graph, survey: Survey, on_host: bool) -> Step:
         dtype,
         on_host,
         values=[*operator.sizes, *scalars],
+        mixes=mixed_axes(layer, graph),
         masked=layer.outputs[0] in survey.masked,
     )
 

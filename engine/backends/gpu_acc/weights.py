@@ -14,7 +14,14 @@ Uploaded = MutableMapping[tuple[str, bool], torch.Tensor]
 class Weights:
     """Used only during a turn on the device."""
 
-    def __init__(self, constants: Sequence[tuple[str, Array, bool]], uploaded: Uploaded) -> None:
+    def __init__(
+        self,
+        constants: Sequence[tuple[str, Array, bool]],
+        views: Sequence[tuple[str, str, int, int, int]],
+        uploaded: Uploaded,
+    ) -> None:
+        """`views` are the constants that lie within joined ones, as `Joined.views` says."""
+        self._views = views
         self.tensors: dict[str, torch.Tensor] = {}
         self._constants = constants
         self._uploaded = uploaded
@@ -29,3 +36,7 @@ class Weights:
             if tensor is None:
                 tensor = upload(from_array(array, channels_last=channels_last))
             self.tensors[name] = self._uploaded[name, channels_last] = tensor
+        for name, whole, axis, start, size in (
+            self._views if len(self.tensors) == len(self._constants) else ()
+        ):
+            self.tensors[name] = self.tensors[whole].narrow(axis, start, size)

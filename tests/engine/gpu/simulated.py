@@ -8,6 +8,7 @@ import math
 import weakref
 from collections import Counter
 from contextlib import nullcontext
+from itertools import pairwise
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
@@ -50,7 +51,23 @@ def conv_add_relu(x, weights, residual, alpha, bias, *window):
     return relu_that_drops_nan(wide).to(x.dtype)
 
 
+def flash_attention(
+    query, key, value, offsets, key_offsets, longest, longest_key, dropout, causal, debug, *, scale
+):
+    assert query.dtype in (torch.float16, torch.bfloat16) and offsets.dtype == torch.int32
+    assert query.ndim == 3 and query.shape[-1] % 8 == 0 and (offsets.diff() >= 0).all()
+    assert all(x.stride(-1) == 1 and x.storage_offset() % 8 == 0 for x in (query, key, value))
+    mixed = torch.full(query.shape, math.nan, dtype=query.dtype)  # Rows that are in no text stay unwritten.
+    for start, end in pairwise(offsets.tolist()):
+        if 0 < end - start <= longest:
+            own = (x[None, start:end].transpose(1, 2).float() for x in (query, key, value))
+            found = torch.nn.functional.scaled_dot_product_attention(*own, is_causal=causal, scale=scale)
+            mixed[start:end] = found[0].transpose(0, 1)
+    return mixed, *(torch.zeros(1) for _ in range(4))
+
+
 CUDA_KERNELS = {
+    aten._flash_attention_forward.default: flash_attention,
     aten.mm.dtype: wide_product,
     aten._addmm_activation.default: activated_product,
     aten.cudnn_convolution_add_relu.default: conv_add_relu,
@@ -175,6 +192,11 @@ class Simulated(Device):
                             buffer.copy_(values)
 
         return replay, result, sum(tensor.nbytes for tensor in made)
+
+    def add_norm(self, x, residual, scale, bias, epsilon):
+        assert x.shape == residual.shape and x.shape[-1:] == scale.shape == bias.shape
+        assert x.dtype == residual.dtype == scale.dtype == bias.dtype
+        return torch.nn.functional.layer_norm(x + residual, scale.shape, scale, bias, epsilon)
 
     def release_memory(self):
         self.counts["releases"] += 1

@@ -69,9 +69,9 @@ def test_gpu_acc_agrees_with_cpu_ref(device, op, data):
 
 
 def test_every_operator_has_a_kernel(simulated):
-    from engine.backends.gpu_acc.kernels import KERNELS
+    from engine.backends.gpu_acc.kernels import KERNELS, ragged
 
-    assert KERNELS.keys() == {*OPERATORS, "Convert"}
+    assert KERNELS.keys() == {*OPERATORS, "Convert", *ragged.KERNELS}
 
 
 @pytest.mark.parametrize("case", NEAR_TIES)

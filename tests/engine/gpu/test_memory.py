@@ -8,7 +8,7 @@ import engine
 from engine import optimize
 from tests.engine.gpu.conftest import offer
 from tests.engine.gpu.models import in_every_way
-from tests.engine.models import Model, distance, normal, onnx_runtime
+from tests.engine.models import Model, distance, normal, only, onnx_runtime
 
 FEED = {"x": normal(1, 256)}
 
@@ -77,3 +77,19 @@ def test_pinned_memory_is_given_back_over_its_limit_and_when_a_network_goes(devi
     del network
     gc.collect()
     assert device.staging_bytes() < kept
+
+
+def test_a_large_output_is_not_copied_again_unless_callers_hold_too_many(device, monkeypatch):
+    monkeypatch.setattr(device, "max_staging_bytes", 2**20)
+    network = optimize(products(1), samples=[FEED])
+    feeds = [{"x": normal(100, 256, seed=seed)} for seed in range(4)]
+    held = [only(network.run(feed)) for feed in feeds]
+    assert [answer.flags.owndata for answer in held] == [False, False, True, True]
+    for answer, feed in zip(held, feeds, strict=True):  # No later run has written over one.
+        assert distance(answer, only(onnx_runtime(products(1), feed))) < 1e-5
+    row, held[:] = held[0][3], []
+    assert [answer.flags.owndata for answer in [only(network.run(feed)) for feed in feeds[:2]]] == [
+        False,
+        True,
+    ]
+    assert row.shape == (256,)

@@ -112,8 +112,25 @@ def test_bias_residual_and_activation_are_named_for_the_kernel_that_runs_them(si
     assert [simulated.last_capture.count(operator) for operator in fused] == [1, 1, 1, 1, 0]
 
 
-def test_cudnns_fused_conv_passes_its_check(cuda):
-    assert [dtype for dtype in engine.list_backends()[0].dtypes if not cuda.fuses_conv(dtype)] == []
+@pytest.mark.parametrize("kernel", ["add_norm", "conv", "joined", "peak"])
+def test_each_fused_kernel_passes_its_trial(device, kernel):
+    from engine.backends.gpu_acc.trials import works
+
+    assert [dtype for dtype in engine.list_backends()[0].dtypes if not works(device, kernel, dtype)] == []
+
+
+@pytest.mark.parametrize("add_norm", ["sound", "missing", "wrong"])
+def test_a_transformers_block_has_four_products_and_adds_in_its_norms_if_the_device_can(simulated, add_norm):
+    if add_norm != "sound":
+        simulated.add_norm = lambda x, *rest: None if add_norm == "missing" else x
+    model, feed = encoder(blocks=1), tokens(6, 3)
+    network = optimize(model, Options(**FP16), [feed])
+    kernels = [layer.kernel for layer in network.layers]
+    assert kernels.count("fully_connected_joined_fp16_cpu") == 3
+    assert kernels.count("add_layer_normalization_fp16_cpu") == 4 * (add_norm == "sound")
+    for result in in_every_way(network, feed):
+        assert distance(result.outputs, onnx_runtime(model, feed)) < 4e-3
+    assert simulated.last_capture.count("addmm") == 4
 
 
 @pytest.mark.parametrize("fault", ["wrong", "missing", "missing for this shape"])

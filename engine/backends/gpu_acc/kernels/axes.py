@@ -11,9 +11,16 @@ from engine.backends.gpu_acc.kernels.call import Call, Kernel, axis_of, single
 from engine.ir.graph import epsilon_of
 
 
-def _layer_normalization(call: Call, x: Tensor, scale: Tensor, bias: Tensor | None = None) -> Tensor:
-    row = x.shape[axis_of(call.attributes.get("axis", -1), x.ndim) :]
+def _layer_normalization(
+    call: Call, x: Tensor, scale: Tensor, bias: Tensor | None = None, residual: Tensor | None = None
+) -> Tensor:
     epsilon = epsilon_of(call.attributes)
+    if residual is not None:
+        fits = x.shape == residual.shape and x.shape[-1:] == scale.shape and x.numel()
+        if fits and (fused := call.add_norm(x, residual, scale, bias, epsilon)) is not None:
+            return fused
+        x = x + residual
+    row = x.shape[axis_of(call.attributes.get("axis", -1), x.ndim) :]
     if all((each.shape, each.dtype) == (row, x.dtype) for each in (scale, bias) if each is not None):
         return functional.layer_norm(x, row, scale, bias, epsilon)
     scaled = functional.layer_norm(x.float(), row, eps=epsilon) * scale
@@ -52,7 +59,9 @@ def _reduction(function: Callable[..., Tensor], of_nothing: float) -> Kernel:
             return function(x[None], dim=0)
         keeps = bool(call.attributes.get("keepdims", 1))
         if not x.numel():
-            return torch.full_like(x.sum(axes, keeps), of_nothing)
+            limits = None if x.is_floating_point() else torch.iinfo(x.dtype)
+            value = min(max(of_nothing, limits.min), limits.max) if limits else of_nothing
+            return torch.full_like(x.sum(axes, keeps), value)
         return function(x, dim=sorted(set(axes)), keepdim=keeps)
 
     return kernel

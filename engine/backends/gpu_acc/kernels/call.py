@@ -21,6 +21,8 @@ class Call:
     """Raises if a result of this many elements is over the run's limit."""
     shared: dict[Any, Any]
     """What one layer has prepared for others, during one run."""
+    add_norm: Callable[..., torch.Tensor | None] = lambda *arguments: None
+    """The device's own."""
 
     def held(self, value: float) -> float:
         """PyTorch refuses a number beyond a tensor's range, where rounding gives infinity."""

@@ -1,6 +1,7 @@
 """FullyConnected, MatMul and Attention."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,7 +19,7 @@ _SWALLOWING = -(2.0**27)
 
 def _fully_connected(
     call: Call, data: Tensor, weights: Tensor, bias: Tensor | None = None, scales: None = None
-) -> Tensor:
+) -> Tensor | Sequence[Tensor]:
     weights = weights.t() if call.attributes["transposed"] else weights
     if data.ndim == 0 or weights.ndim != 2 or data.shape[-1] != weights.shape[0]:
         raise ValueError(
@@ -37,7 +38,8 @@ def _fully_connected(
         result = torch.addmm(bias, rows, weights, alpha=alpha)
     else:
         result = rows @ weights if alpha == 1 else torch.addmm(rows.new_zeros(1), rows, weights, alpha=alpha)
-    return result.reshape(*data.shape[:-1], weights.shape[1])
+    result = result.reshape(*data.shape[:-1], weights.shape[1])
+    return result.split(list(widths), -1) if (widths := call.attributes.get("joined")) else result
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,7 @@ def _with_heads(x: Tensor, rank: int) -> Tensor:
     return x.unsqueeze(1) if rank == 3 else x
 
 
-def _aligned(x: Tensor) -> Tensor:
+def aligned(x: Tensor) -> Tensor:
     """The fused kernels load whole vectors, and fault on a view whose rows do not start on one."""
     vector = _VECTOR_BYTES // x.element_size()
     suits = x.stride(-1) == 1 and not any(
@@ -107,7 +109,7 @@ def _attention(call: Call, query: Tensor, key: Tensor, value: Tensor, mask: Tens
         prepared = None if mask is None else _prepared(call, mask, keys, query.dtype)
         query = query * prepared.keeps_scores if prepared else query
         query = -query if scale < 0 else query  # The kernels take a row's maximum before they scale it.
-        query, key, value = (_aligned(x.expand(*rows[:2], -1, -1)) for x in (query, key, value))
+        query, key, value = (aligned(x.expand(*rows[:2], -1, -1)) for x in (query, key, value))
         addend = prepared.addend if prepared else None
         mixed = functional.scaled_dot_product_attention(query, key, value, addend, scale=abs(scale))
         if prepared and given["zeroes_nan"]:

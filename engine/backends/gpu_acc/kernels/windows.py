@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from engine.backends.gpu_acc.faults import is_out_of_memory
 from engine.backends.gpu_acc.kernels.call import Call, Kernel, axis_of
 from engine.ir.windows import Resampling, Sweep, Window
 
@@ -33,7 +32,7 @@ def _sides(before: Sequence[int], after: Sequence[int]) -> list[int]:
     return [side for pair in zip(before[::-1], after[::-1], strict=True) for side in pair]
 
 
-def _channels_last(x: Tensor) -> Tensor:
+def channels_last(x: Tensor) -> Tensor:
     return x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
 
 
@@ -50,59 +49,34 @@ def _conv(
     call.make_room(math.prod(shape))
     if not _is_symmetric(sweep):
         x, pads = _padded(x, sweep, 0), [0] * len(pads)
-    x, weights = _channels_last(x), _channels_last(weights.to(x.dtype))
+    x, weights = channels_last(x), channels_last(weights.to(x.dtype))
     settings = (window.strides, pads, window.dilations)
     fused = "activation" in call.attributes
     # The fused call checks no shapes, and does not broadcast.
     fits = bias is not None and bias.shape == shape[1:2] and (residual is None or residual.shape == shape)
     if fused and fits and x.numel():
         with suppress(RuntimeError):  # cuDNN has no fused engine for some shapes.
-            return _fused_conv(x, weights, bias, residual, settings)
+            return fused_conv(x, weights, bias, residual, settings)
     result = torch.convolution(x, weights, bias, *settings, False, [0] * len(pads), groups)
     result = result if residual is None else result + residual
     return result.relu_() if fused else result
 
 
-def _fused_conv(
+def fused_conv(
     x: Tensor, weights: Tensor, bias: Tensor | None, residual: Tensor | None, settings: tuple[list[int], ...]
 ) -> Tensor:
     strides, pads, dilations = settings
     if residual is None:
         return torch.cudnn_convolution_relu(x, weights, bias, strides, pads, dilations, 1)
     return torch.cudnn_convolution_add_relu(
-        x, weights, _channels_last(residual), 1.0, bias, strides, pads, dilations, 1
+        x, weights, channels_last(residual), 1.0, bias, strides, pads, dilations, 1
     )
-
-
-def fused_conv_works(dtype: torch.dtype, place: torch.device) -> bool:
-    """Whether cuDNN's Conv with bias, residual and Relu gives the right answer here. Few programs use it."""
-    random = np.random.default_rng(0)
-    x, weights, bias, residual = (
-        torch.from_numpy(
-            random.integers(-1, 2, shape).astype(np.float32)
-        )  # Their sums are exact in bfloat16.
-        for shape in ((2, 32, 9, 9), (32, 32, 3, 3), (32,), (2, 32, 9, 9))
-    )
-    expected = functional.conv2d(x, weights, bias, padding=1)
-    moved = [_channels_last(tensor.to(place, dtype)) for tensor in (x, weights, bias, residual)]
-    try:
-        for added, answer in ((None, expected), (moved[3], expected + residual)):
-            # Without a residual, PyTorch has cuDNN add zero times the unwritten result. This leaves NaN there.
-            torch.full_like(moved[3], math.nan)
-            found = _fused_conv(moved[0], moved[1], moved[2], added, ([1, 1], [1, 1], [1, 1]))
-            if not torch.allclose(found.to("cpu", torch.float32), answer.relu(), atol=0.1):
-                return False
-    except RuntimeError as error:
-        if is_out_of_memory(error):
-            raise
-        return False
-    return True
 
 
 def _conv_transpose(call: Call, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
     given, spatial = call.attributes, weights.ndim - 2
     window, extra = Window.of(given, weights.shape[2:]), given.get("output_padding", [0] * spatial)
-    x, weights = _channels_last(x), _channels_last(weights)
+    x, weights = channels_last(x), channels_last(weights)
     whole = torch.convolution(
         x, weights, bias, window.strides, [0] * spatial, window.dilations, True, extra, given.get("group", 1)
     )
