@@ -14,7 +14,7 @@ from engine.description import (
     TensorInfo,
 )
 from engine.editions import EDITION, FIRST_EDITION
-from engine.encoding.encoder import Encoder, Item, batches
+from engine.encoding.encoder import DEVICE_TOKENS, Encoder, Item, batches
 from engine.errors import (
     BuildFailed,
     Cancelled,
@@ -35,13 +35,14 @@ from engine.pipeline.timing import Timing, Timings, time_networks
 from engine.runtime.feeds import convert_tensor
 from engine.runtime.host import default_threads, fingerprint, memory_limit
 from engine.runtime.measurements import LayerMeasurement
-from engine.runtime.runner import RunResult
+from engine.runtime.runner import RunResult, uses_a_device
 from engine.saving import read_description, read_example_inputs
 from engine.text.model import TextModel
 from engine.text.reading import Tokens
 from engine.workers import worker_bytes
 
 __all__ = [
+    "DEVICE_TOKENS",
     "EDITION",
     "FIRST_EDITION",
     "TEXT_OPTIONS",
@@ -91,5 +92,6 @@ __all__ = [
     "read_description",
     "read_example_inputs",
     "time_networks",
+    "uses_a_device",
     "worker_bytes",
 ]

@@ -12,7 +12,7 @@ import numpy as np
 from engine.backends.base import Texts
 from engine.control import RunControl
 from engine.description import Accuracy, Batching, Description, Summary, TensorInfo
-from engine.encoding.encoder import Encoder, Item, batches, group_by_length
+from engine.encoding.encoder import DEVICE_TOKENS, Encoder, Item, batches, group_by_length
 from engine.errors import EngineError, InvalidInput
 from engine.ir.dtypes import Array
 from engine.runtime.dot import to_dot
@@ -22,8 +22,6 @@ from engine.text.model import TextModel
 from engine.text.reading import Text, Tokens
 
 _TOKENS_PER_THREAD = 1024
-DEVICE_TOKENS = 16384
-"""Of one run on a GPU."""
 _TRIAL_LENGTHS = (7, 18, 11, 23)
 
 

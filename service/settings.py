@@ -2,7 +2,7 @@
 
 import ipaddress
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -57,13 +57,21 @@ class _MemoryDefaults:
 
 def _memory_defaults() -> _MemoryDefaults:
     """In a container they add up to no more than its limit, past which the kernel kills the server."""
+    from engine import default_threads  # Here, so that --help does not load the engine.
+
     ample = _MemoryDefaults(weights=half_of_memory())
+
+    def most_runs(room: int) -> int:
+        """One for each CPU, if that takes nothing from what each may use."""
+        return max(ample.runs, min(default_threads(), room // ample.run))
+
     if (limit := _container_bytes()) is None:
-        return ample
+        return replace(ample, runs=most_runs(half_of_memory()))
     # Builds keep their half, since whatever is in the store must be built again after an upgrade.
     serving = max(limit // 2 - _OWN_BYTES, 128 * MIB)
     for_runs = serving * 3 // 8
-    runs = min(max(for_runs // (512 * MIB), 2), ample.runs)  # With one, a slow network would block the rest.
+    # With one, a slow network would block the rest.
+    runs = min(max(for_runs // (512 * MIB), 2), most_runs(for_runs))
     run = min(for_runs // runs, ample.run)
     bodies = min(serving // 4 // _PARSED_PER_BODY_BYTE, ample.bodies)
     weights = serving - runs * run - bodies * _PARSED_PER_BODY_BYTE
@@ -136,11 +144,11 @@ class Settings(BaseSettings):
     max_batch_rows: PositiveInt = 32
     """Rows of a merged batch; 1 turns batching off."""
     max_batch_tokens: PositiveInt | None = None
-    """Tokens of one run of texts. By default, 256 for each thread."""
-    runs_per_network: PositiveInt = 1
-    """Runs of one network at once."""
+    """Tokens of one run of texts. By default, 256 for each thread, or 16,384 on a GPU."""
+    runs_per_network: PositiveInt | None = None
+    """Runs of one network at once. By default, one for each four threads on CpuAcc, two on a GPU, and else one."""
     max_runs: PositiveInt = Field(default_factory=lambda: _memory_defaults().runs)
-    """Runs at once, of all networks. By default 8, or fewer in a small container."""
+    """Runs at once, of all networks. By default 8, or one for each CPU, as far as memory allows."""
     infer_timeout_seconds: PositiveFloat = 60
     """Deadline of an inference, with its wait in the queue or for a cold network."""
     stuck_run_seconds: PositiveFloat = 30

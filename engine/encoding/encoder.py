@@ -15,6 +15,8 @@ from engine.errors import InvalidInput
 from engine.ir.dtypes import Array
 
 MOST_SAMPLES = 512
+DEVICE_TOKENS = 16384
+"""Of one run on a GPU."""
 
 
 class Item(Protocol):

@@ -20,6 +20,8 @@ from engine.runtime.plan import Plan
 
 Feed = Mapping[str, Any]
 
+_THREADS_OF_A_SMALL_RUN = 4
+
 
 @dataclass(frozen=True)
 class RunResult:
@@ -30,6 +32,10 @@ class RunResult:
     warnings: list[str]
     overflowed: bool
     """Whether lowering spoilt the run, by an overflow, a NaN or an invalid index."""
+
+
+def uses_a_device(layers: Sequence[LayerInfo]) -> bool:
+    return any(backend_class(layer.backend).may_wait for layer in layers)
 
 
 class Runner:
@@ -48,7 +54,7 @@ class Runner:
         self.description = description
         self.options = Options(**description.options)
         self.layers = plan.layers
-        self.may_wait = any(backend_class(layer.backend).may_wait for layer in plan.layers)
+        self.may_wait = uses_a_device(plan.layers)
         """Whether a run, however short, may have to wait for a device."""
         self._alarms = alarms
         self._plan = plan
@@ -66,6 +72,13 @@ class Runner:
     def packs(self) -> bool:
         """Whether requests of any lengths share all of their products."""
         return self._plan.packs
+
+    @property
+    def runs_at_once(self) -> int:
+        """How many runs side by side keep its hardware busy."""
+        if self.may_wait:
+            return 2  # One is prepared while the other has the device.
+        return max(self._threads // _THREADS_OF_A_SMALL_RUN, 1) if self.packs else 1
 
     @property
     def memory_bytes(self) -> int:

@@ -29,7 +29,7 @@ class Inference:
         self._settings = settings
         self._pool = pool
         self._metrics = metrics
-        self._token_batcher = TokenBatcher.of(settings, threads or engine.default_threads())
+        self._threads = threads or engine.default_threads()
 
     async def run(self, record: Record, call: Call, encode: Callable[[Outcome], Reply]) -> Reply:
         """Await nothing between resolving `record` and this call, or a delete could come between."""
@@ -82,7 +82,8 @@ class Inference:
         self, slot: Slot, call: TaskCall, accepted_ns: int, deadline: float
     ) -> TaskOutcome:
         scheduler = slot.scheduler or await slot.loaded(deadline)
-        outcome = await run_task(scheduler, call, self._token_batcher, accepted_ns, deadline)
+        batcher = TokenBatcher.of(self._settings, self._threads, on_device=scheduler.network.may_wait)
+        outcome = await run_task(scheduler, call, batcher, accepted_ns, deadline)
         slot.statistics.input_ns += outcome.input_ns
         slot.statistics.rows += len(outcome.answers.items)
         return outcome

@@ -36,7 +36,7 @@ class Scheduler:
     ) -> None:
         """A quarantine takes the requests that resemble one that crashed, singly and in a worker of its own."""
         self.network = network
-        self.runs_at_once = settings.runs_per_network
+        self.runs_at_once = settings.runs_per_network or (1 if is_quarantine else network.runs_at_once)
         self._executor = executor
         self._loop = asyncio.get_running_loop()
         self._runner = Runner(network, settings.max_run_bytes, statistics, metrics, is_suspect=is_quarantine)

@@ -18,7 +18,7 @@ from service.settings import Settings
 
 _PIECE = "piece"
 _TOKENS_PER_THREAD = 256
-_FEWEST_TO_STREAM = 3  # Pieces for each thread. With fewer, most threads would idle while the last ones run.
+_FEWEST_TO_STREAM = 3  # Pieces for each stream. With fewer, most threads would idle while the last ones run.
 _SHORT_SHARE = 4  # A piece is short if this many fit in a run.
 _WINDOWS_PER_TEXT = 4  # A request may have this many times --max-texts windows.
 _POSITIONS_NAMED = 5
@@ -42,7 +42,7 @@ class TaskOutcome(Outcome):
 class _Piece:
     items: Sequence[engine.Item]
     is_streamed: bool = False
-    """Whether it has a run and one thread to itself."""
+    """Whether it has a run to itself, beside those of the request's other pieces."""
     tokens: int = field(init=False)
     has_yielded: bool = False
 
@@ -56,16 +56,20 @@ class TokenBatcher:
 
     max_tokens: int
     threads: int
-    may_stream: bool
+    streams: int
+    """How many runs side by side a bulk request may have. If they are fewer than the threads, each gets several."""
     max_windows: int
     max_output_bytes: int
 
     @classmethod
-    def of(cls, settings: Settings, threads: int) -> Self:
-        max_tokens = settings.max_batch_tokens or _TOKENS_PER_THREAD * threads
-        may_stream = 1 < threads <= settings.max_runs
+    def of(cls, settings: Settings, threads: int, *, on_device: bool = False) -> Self:
+        usual, threads = (engine.DEVICE_TOKENS, 1) if on_device else (_TOKENS_PER_THREAD * threads, threads)
         return cls(
-            max_tokens, threads, may_stream, _WINDOWS_PER_TEXT * settings.max_texts, settings.max_output_bytes
+            settings.max_batch_tokens or usual,
+            threads,
+            min(threads, settings.max_runs),
+            _WINDOWS_PER_TEXT * settings.max_texts,
+            settings.max_output_bytes,
         )
 
     def cut(self, network: engine.Network, items: Sequence[engine.Item]) -> tuple[list[list[int]], bool]:
@@ -73,9 +77,9 @@ class TokenBatcher:
 
         A bulk request's pieces run side by side, so no thread waits for another, and one is soon free for a query.
         """
-        if self.may_stream and network.packs:
-            pieces = engine.batches(items, self.max_tokens // self.threads)
-            if len(pieces) >= _FEWEST_TO_STREAM * self.threads:
+        if self.streams > 1 and network.packs:
+            pieces = engine.batches(items, self.max_tokens // self.streams)
+            if len(pieces) >= _FEWEST_TO_STREAM * self.streams:
                 return pieces[::-1], True  # The shortest last, so that the threads end together.
         return engine.batches(items, self.max_tokens, self.threads), False
 
@@ -117,7 +121,7 @@ async def run_task(
 
     pieces, is_streamed = batcher.cut(network, items)
     at_once, wanted = (
-        batcher.threads if is_streamed else scheduler.runs_at_once,
+        batcher.streams if is_streamed else scheduler.runs_at_once,
         reading.outputs or (info.output,),
     )
     rows: dict[str, list[Any]] = {name: [None] * len(items) for name in wanted}
@@ -146,7 +150,7 @@ async def run_task(
             outputs=wanted,
             # Where run time depends on values, one request could hold its batch mates past their deadlines.
             batcher=batcher if network.predictable else None,
-            execute=partial(_execute, wanted),
+            execute=partial(_execute, wanted, batcher.streams == batcher.threads),
             advance=advance,
             runs_at_once=at_once,
         )
@@ -183,11 +187,20 @@ async def run_task(
 
 
 def _execute(
-    outputs: Sequence[str], network: engine.Network, feed: Feed, control: engine.RunControl, rerun: bool
+    outputs: Sequence[str],
+    streams_have_one_thread: bool,
+    network: engine.Network,
+    feed: Feed,
+    control: engine.RunControl,
+    rerun: bool,
 ) -> engine.RunResult:
     piece: _Piece = feed[_PIECE]
     return network.execute_items(
-        piece.items, outputs, control=control, rerun=rerun, on_one_thread=piece.is_streamed
+        piece.items,
+        outputs,
+        control=control,
+        rerun=rerun,
+        on_one_thread=piece.is_streamed and streams_have_one_thread,
     )
 
 

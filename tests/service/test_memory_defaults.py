@@ -15,7 +15,8 @@ MACHINE = 512 * GIB
 
 @pytest.fixture
 def within(monkeypatch):
-    def settings(limit, **given):
+    def settings(limit, cpus=2, **given):
+        monkeypatch.setattr("engine.default_threads", lambda: cpus)
         monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=MACHINE))
         monkeypatch.setattr("engine.memory_limit", lambda: limit)
         return Settings(**given)
@@ -85,3 +86,12 @@ def test_the_later_of_two_builds_gives_way_when_they_outgrow_their_share(
         return [*both, await processes.run(tmp_path, work)]
 
     assert list(map(type, asyncio.run(two_and_then_one()))) == [type(None), second, type(None)]
+
+
+@pytest.mark.parametrize(
+    ("limit", "cpus", "runs"),
+    [(None, 16, 16), (None, 64, 64), (200 * GIB, 16, 16), (200 * GIB, 64, 18), (24 * GIB, 64, 8)],
+)
+def test_each_cpu_has_a_run_as_far_as_that_takes_no_memory_from_the_others(within, limit, cpus, runs):
+    many, few = within(limit, cpus), within(limit)
+    assert (many.max_runs, many.max_run_bytes, many.memory_warning()) == (runs, few.max_run_bytes, None)

@@ -62,7 +62,10 @@ def hand_over_bytes(running: Sequence[Fused], graph: Graph) -> list[Fused]:
             continue
         first = steps[readers[0]].step
         # The giver's own kernel and columns stand for those of its readers.
-        if (first.integers["channels"], first.isa) != (giver.step.integers["columns"], giver.step.isa):
+        if (first.integers["channels"], _is_signed(first)) != (
+            giver.step.integers["columns"],
+            _is_signed(giver.step),
+        ):
             continue
         alike = [reader for reader in readers if _coding(steps[reader].step) == _coding(first)]
         needs_floats = graph.is_result(result) or any(
@@ -92,10 +95,17 @@ def _pool_after(giver: Fused, steps: Mapping[str, Fused], graph: Graph) -> Fused
     pool = steps.get(reader.name) if reader else None
     if not pool or pool.step.op != "max_pool" or set(pool.host.attributes.get("dilations", ())) - {1}:
         return None
-    [kernel] = (each for each in _native.product_kernels() if each.number == giver.step.integers["kernel"])
     is_whole = isinstance(columns := giver.step.integers["columns"], int) and columns % PANEL_WIDTH == 0
-    return pool if is_whole and kernel.rows.name == "uint8" else None
+    return pool if is_whole and _kernel_of(giver.step).rows.name == "uint8" else None
+
+
+def _kernel_of(step: Step) -> _native.ProductKernel:
+    return next(each for each in _native.product_kernels() if each.number == step.integers["kernel"])
+
+
+def _is_signed(step: Step) -> bool:
+    return _kernel_of(step).rows.name == "int8"
 
 
 def _coding(step: Step) -> tuple[object, ...]:
-    return step.isa, step.inputs[MULTIPLIERS], *(step.numbers[key] for key in _RANGE)
+    return _is_signed(step), step.inputs[MULTIPLIERS], *(step.numbers[key] for key in _RANGE)

@@ -13,6 +13,8 @@ from engine.ir.formats.pairs import BLOCK, has_safe_pairs
 
 # A kernel must beat an earlier one by this factor, so that noise does not change the choice between builds.
 _CLEAR_LEAD = 1.15
+_TILE_BYTES = 64  # Of a row of an AMX register.
+_TIMED_DEPTHS = (192, 384, 768, 1536)
 
 _log = logging.getLogger(__name__)
 
@@ -59,7 +61,9 @@ def choose_for_int8_matrix(weights: Array) -> ProductKernel:
 def choose_for_int8_filters(weights: Array, groups: int) -> ProductKernel:
     formats = _window_formats()
     if "hybrid" in formats:
-        return choose_kernel("hybrid", FLOAT32, windows=True)
+        is_tiled = groups == 1 and weights.shape[1] % _TILE_BYTES == 0
+        depth = max((each for each in _TIMED_DEPTHS if is_tiled and each <= weights[0].size), default=0)
+        return _choose_for_windows(tuple(sets_in_use()), depth)
     if "short_sums" in formats and groups == 1 and weights.shape[1] % BLOCK == 0:
         return choose_kernel("short_sums", FLOAT32)
     is_paired = "paired_windows" in formats and _is_paired(weights)
@@ -93,6 +97,19 @@ def _choose(
         if _seconds(rival.number) * _CLEAR_LEAD < _seconds(best.number):
             best = rival
     return best
+
+
+@cache
+def _choose_for_windows(sets: tuple[str, ...], depth: int) -> ProductKernel:
+    """AMX multiplies faster than the vector kernel, which finishes its sums faster. So depth decides between them."""
+    *tiled, vectors = (
+        kernel
+        for kernel in _native.product_kernels()
+        if kernel.isa in sets and kernel.format == "hybrid" and kernel.reads_windows
+    )
+    if depth and tiled and tiled[0].time_convolution(depth) * _CLEAR_LEAD < vectors.time_convolution(depth):
+        return tiled[0]
+    return vectors
 
 
 @cache

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 from fastapi import APIRouter, Response
 
+import engine
 from engine import InvalidInput, TextModel
 from engine.tasks.base import Answers, Limits, Reading
 from engine.tasks.classification import CLASSIFY, ClassifyRequest
@@ -278,7 +279,9 @@ async def tei_info(exchange: CurrentExchange, model: str = "") -> TeiInfo:
         model_type={kind: labels} if info.labels else {"embedding": {"pooling": info.pooling}},
         max_concurrent_requests=service.settings.max_queue,
         max_input_length=info.max_tokens,
-        max_batch_tokens=TokenBatcher.of(service.settings, service.threads).max_tokens,
+        max_batch_tokens=TokenBatcher.of(
+            service.settings, service.threads, on_device=engine.uses_a_device(description.layers)
+        ).max_tokens,
         max_client_batch_size=service.settings.max_texts,
         auto_truncate=info.truncate,
         version=installed_version(),

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import engine
+from engine.backends.cpu_acc import _native
+from engine.backends.cpu_acc.kernels import usable_sets
 from engine.ir.formats import INT8_FILTERS
 from engine.ir.formats.pairs import has_safe_pairs
 from engine.passes.lower import lower
@@ -77,6 +79,10 @@ def test_a_table_checks_its_indices(index):
             {"group": 2, "dilations": [2, 3], "auto_pad": "NOTSET", "pads": [2, 1, 0, 3]},
         ),
         ((16, 30), (40, 8, 5), {"group": 2, "auto_pad": "SAME_LOWER"}),
+        # AMX loads sixteen windows where they lie, if they are evenly spaced and their taps are whole registers.
+        ((64, 3, 21), (40, 64, 3, 3), {"pads": [1] * 4}),
+        ((576, 5, 7), (33, 576, 1, 1), {}),
+        ((128, 3, 45), (16, 128, 2, 3), {"strides": [1, 2], "dilations": [1, 2]}),
     ],
 )
 def test_a_conv_agrees(shape, filters, attributes, product_isa):
@@ -97,6 +103,21 @@ def test_bytes_that_are_handed_on_are_those_of_separate_steps(product_isa):
     assert sum("next_low" in step["numbers"] for step in stage.program["fused"]) >= 4
     separate = network._plan.run(MIXED, engine.control.Run(observer=lambda *_: None))
     np.testing.assert_equal(network.run(MIXED), separate)
+
+
+def test_kernels_of_two_instruction_sets_hand_each_other_bytes(monkeypatch):
+    """As AMX and VNNI do, since the depth of a Conv decides between them."""
+    offered = [each for each in _native.product_kernels() if each.reads_windows and each.rows.name == "uint8"]
+    offered = [each for each in offered if each.format in ("hybrid", "windows") and each.isa in usable_sets()]
+    expected = build(blocks(), [IMAGES])
+    for kernel in offered:
+        monkeypatch.setattr(
+            "engine.backends.cpu_acc.int8_conv.choose_for_int8_filters",
+            lambda weights, groups, kernel=kernel: kernel if weights.shape[-1] == 3 else offered[-1],
+        )
+        network = build(blocks(), [IMAGES])
+        assert sum("next_low" in step["numbers"] for step in network._plan._stages[0].program["fused"]) >= 4
+        assert distance(network.run(MIXED), expected.run(MIXED)) < 2e-3
 
 
 @pytest.mark.parametrize(

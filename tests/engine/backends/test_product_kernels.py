@@ -42,7 +42,12 @@ def pretend(monkeypatch):
     """Replaces the CPU by one with a width and an extension, whose kernels take these times."""
 
     def forget():
-        for cached in (kernels._choose, kernels._seconds, kernels.self_check_failures):
+        for cached in (
+            kernels._choose,
+            kernels._choose_for_windows,
+            kernels._seconds,
+            kernels.self_check_failures,
+        ):
             cached.cache_clear()
 
     def pretend(seconds, fault=""):
@@ -92,6 +97,30 @@ def test_a_faster_kernel_is_passed_over_where_it_would_round_the_data_or_cannot_
     pretend({"dot": 0.5, "wide": 1})
     assert kernels.choose_kernel("bf16", "float32").isa == "wide"
     assert kernels.choose_kernel("bf16", "bfloat16", windows=True).isa == "wide"
+
+
+@pytest.mark.parametrize(
+    ("shape", "groups", "chosen"),
+    [
+        ((64, 64, 1, 1), 1, "dot"),
+        ((64, 256, 1, 1), 1, "dot"),
+        ((64, 64, 3, 3), 1, "tiles"),
+        ((64, 96, 3, 3), 1, "dot"),
+        ((64, 64, 3, 3), 2, "dot"),
+    ],
+)
+def test_an_int8_conv_goes_to_tiles_only_at_a_depth_where_they_are_faster(
+    pretend, monkeypatch, shape, groups, chosen
+):
+    pretend({})
+    times = {"tiles": lambda depth: 200 + depth / 4, "dot": lambda depth: depth}
+    records = [
+        SimpleNamespace(isa=isa, format="hybrid", reads_windows=True, time_convolution=time)
+        for isa, time in times.items()
+    ]
+    monkeypatch.setattr(_native, "product_kernels", lambda: records)
+    monkeypatch.setattr(kernels, "sets_in_use", lambda: ["wide", *times])
+    assert kernels.choose_for_int8_filters(np.zeros(shape, np.int8), groups).isa == chosen
 
 
 def test_a_set_that_fails_its_self_check_is_logged_shown_and_not_used(pretend, caplog):

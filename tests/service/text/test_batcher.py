@@ -137,3 +137,53 @@ def test_long_requests_take_turns_hold_no_short_one_and_stop_when_given_up():
         assert len(taken) - before <= 4  # Those that were under way.
 
     asyncio.run(main())
+
+
+@pytest.mark.parametrize(
+    ("threads", "max_runs", "streams", "piece_tokens", "queries_at_once"),
+    [
+        (2, 8, 2, 256, 1),
+        (16, 16, 16, 256, 4),
+        (16, 8, 8, 512, 4),
+        (64, 64, 64, 256, 16),
+        (64, 8, 8, 2048, 16),
+    ],
+)
+def test_a_bulk_request_and_queries_run_side_by_side_on_any_number_of_cores(
+    embedder, tmp_path, threads, max_runs, streams, piece_tokens, queries_at_once
+):
+    embedder.save(tmp_path)
+    network, batcher = (
+        engine.load(tmp_path, threads=threads),
+        TokenBatcher.of(Settings(max_runs=max_runs), threads),
+    )
+    pieces, is_streamed = batcher.cut(network, [range(32)] * 2048)
+    assert (is_streamed, batcher.streams, {32 * len(piece) for piece in pieces}) == (
+        True,
+        streams,
+        {piece_tokens},
+    )
+    assert network.runs_at_once == queries_at_once
+
+
+def test_streams_that_are_fewer_than_the_threads_are_not_held_to_one_thread_each(embedder):
+    network = Gated(embedder)
+    network.gate.set()
+
+    async def main():
+        with ThreadPoolExecutor(2) as executor:
+            scheduler = Scheduler(network, Statistics(), Settings(), executor, Metrics())
+            batcher = TokenBatcher.of(Settings(max_batch_tokens=BUDGET, max_runs=2), 16)
+            call = TaskCall(lambda model: Reading(model.reader().steps(BULK), is_brief=True))
+            return await run_task(scheduler, call, batcher, 0, asyncio.get_running_loop().time() + 30)
+
+    assert_allclose(asyncio.run(main()).answers.matrix, embedder.run_texts(BULK), atol=1e-6)
+    assert (network.runs, network.streamed) == ([[10, 10]] * 10, [])
+
+
+@pytest.mark.parametrize("threads", [2, 64])
+def test_a_gpu_gets_runs_of_its_own_size_whatever_the_cores(embedder, threads):
+    pieces, is_streamed = TokenBatcher.of(Settings(), threads, on_device=True).cut(
+        embedder, [range(32)] * 2048
+    )
+    assert (list(map(len, pieces)), is_streamed) == ([512] * 4, False)

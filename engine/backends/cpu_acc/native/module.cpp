@@ -164,6 +164,10 @@ void bind_kernels(nb::module_& module) {
         .def("packed_bytes", [](Kernel self, int64_t depth,
                                 int64_t columns) { return packed_bytes(*self.kernel, depth, columns); })
         .def("pack", pack)
+        .def("time_convolution",
+             [](Kernel self, int64_t depth) {
+                 return time_convolution(*self.set->vectors, *self.kernel, depth);
+             })
         .def("time", [](Kernel self) { return time_product(*self.set->vectors, *self.kernel); });
     module.def("supported_isas", supported_isas);
     module.def("instruction_sets", instruction_sets);
@@ -184,6 +188,11 @@ void bind_enums(nb::module_& module) {
         .value("nothing", Screen::Nothing)
         .value("nan", Screen::NaN)
         .value("non_finite", Screen::NonFinite);
+    nb::class_<Widths>(module, "Widths")
+        .def(nb::init<>())
+        .def("choose", &Widths::choose)
+        .def("learn", &Widths::learn);
+
     nb::enum_<RowUse>(module, "RowUse")
         .value("Apart", RowUse::Apart)
         .value("Follows", RowUse::Follows)

@@ -130,8 +130,11 @@ class LaneRun {
 
 void run_packed(const Program& program, const std::vector<RowUse>& uses, std::vector<Lane>& lanes,
                 int threads, Control& control, Tensor (*keep)(const Tensor&)) {
-    ThreadPool& pool = ThreadPool::shared(threads);
-    const ThreadPool::Engagement engagement(pool);
+    int64_t size = 0;
+    for (const Lane& lane : lanes)
+        for (const Request& request : lane) size += elements_in(request);
+    const Team team(threads, *program.widths, size);
+    ThreadPool& pool = team.pool();
     const int64_t at_once = std::clamp<int64_t>(std::ssize(lanes), 1, pool.threads());
     std::vector<std::optional<std::string>> overflows(lanes.size());
     std::vector<std::exception_ptr> faults(lanes.size());
@@ -154,6 +157,7 @@ void run_packed(const Program& program, const std::vector<RowUse>& uses, std::ve
         if (layer && !control.overflowed_layer) control.overflowed_layer = layer;
     for (const std::exception_ptr& fault : faults)
         if (fault) std::rethrow_exception(fault);
+    team.succeeded();
 }
 
 }  // namespace narrowcast

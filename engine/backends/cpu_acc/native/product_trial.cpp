@@ -1,4 +1,5 @@
 // Runs a product kernel on made-up numbers, to check it or to time it.
+#include <array>
 #include <chrono>
 #include <cmath>
 
@@ -129,6 +130,22 @@ class Trial {
         return true;
     }
 
+    // As an int8 Conv runs between two others: to the next one's bytes, through a Relu.
+    auto convolution(int64_t rows) {
+        return [this, rows, ones = std::vector<float>(columns_, 1), bytes = std::vector<uint8_t>(out_.size()),
+                misfits = std::vector<uint8_t>(1)]() mutable {
+            const ByteOutput output{{ones.data(), 0, false, true}, bytes.data(), false, rows, misfits.data()};
+            Product product = product_;
+            product.columns = columns_;
+            product.column_scales = product.bias = ones.data();
+            product.activation = {Unary::Relu};
+            if (product.kernel->convolve) return product.kernel->convolve(product, output, 0, rows, 0);
+            product.finish = kernels_.finish_as_bytes;
+            product.context = &output;
+            return multiply_rows(kernels_, product, rows);
+        };
+    }
+
     // The first panel, taken as 3x3 filters.
     bool transforms_filters() const {
         constexpr int kChannels = 2, kLines = 4 * kChannels;
@@ -165,11 +182,12 @@ class Trial {
             }
     }
 
-    // Rows lie in reverse order, and so do the taps of each.
+    // Rows lie in reverse order, and so do the taps of each. The second sixteen are not evenly spaced.
     void write_window(const float* values, int64_t row) {
         const DType dtype = product_.kernel->rows;
         const int64_t run = depth_ / kTaps, words = run * size_of(dtype) / 4;
-        row_offsets_.push_back((std::ssize(scales_) - 1 - row) * product_.row_stride);
+        row_offsets_.push_back((std::ssize(scales_) - 1 - (row / 16 == 1 ? row ^ 1 : row)) *
+                               product_.row_stride);
         product_.zero_point = is_float(dtype) ? 0 : dtype == DType::Int8 ? -1 : 127;
         for (int64_t tap = 0; tap < kTaps; ++tap, values += run) {
             tap_offsets_[tap] = (kTaps - 1 - tap) * words;
@@ -232,6 +250,28 @@ bool multiplies_windows(const Kernels& kernels, const ProductKernel& kernel) {
            (!kernel.winograd_filters || trial.transforms_filters());
 }
 
+// A kernel that loads many rows at once has other ways for those that are evenly spaced, and for long taps.
+bool multiplies_many_windows(const Kernels& kernels, const ProductKernel& kernel) {
+    constexpr int64_t kRows = 37, kColumns = 2 * kPanelWidth;
+    return std::ranges::all_of(std::array{64, 200, 576}, [&](int64_t tap) {
+        Trial trial(kernels, kernel, kRows, kTaps * tap, kColumns, Form::Windows);
+        const std::vector<float> sums = trial.plain_sums();
+        return trial.gives(sums, kRows, kColumns) && trial.gives(sums, 16, kPanelWidth);
+    });
+}
+
+// Other work can only lengthen a run, and wide units take some runs to wake.
+double best_seconds(auto work) {
+    using Clock = std::chrono::steady_clock;
+    auto best = Clock::duration::max();
+    for (int run = 0; run < 12; ++run) {
+        const auto start = Clock::now();
+        work();
+        best = std::min(best, Clock::now() - start);
+    }
+    return std::chrono::duration<double>(best).count();
+}
+
 }  // namespace
 
 bool multiplies_exactly(const Kernels& kernels, const ProductKernel& kernel) {
@@ -252,21 +292,22 @@ bool multiplies_exactly(const Kernels& kernels, const ProductKernel& kernel) {
         if (!trial.gives(sums, most_rows, panels * kPanelWidth)) return false;
         if (!kernel.quantize_row) break;
     }
-    return !kernel.reads_windows || multiplies_windows(kernels, kernel);
+    if (!kernel.reads_windows) return true;
+    return multiplies_windows(kernels, kernel) &&
+           (kernel.tiles[0].row_multiple == 1 || multiplies_many_windows(kernels, kernel));
 }
 
 double time_product(const Kernels& kernels, const ProductKernel& kernel) {
-    using Clock = std::chrono::steady_clock;
     constexpr int64_t kRows = 32, kDepth = 512, kColumns = 96;
     Trial trial(kernels, kernel, kRows, kDepth, kColumns, Form::Peaked);
-    // Other work can only lengthen a run, and wide units take some runs to wake.
-    auto best = Clock::duration::max();
-    for (int run = 0; run < 12; ++run) {
-        const auto start = Clock::now();
-        trial.multiply(kRows, kColumns);
-        best = std::min(best, Clock::now() - start);
-    }
-    return std::chrono::duration<double>(best).count();
+    return best_seconds([&] { trial.multiply(kRows, kColumns); });
+}
+
+double time_convolution(const Kernels& kernels, const ProductKernel& kernel, int64_t depth) {
+    constexpr int64_t kRows = 48;
+    REQUIRE(kernel.reads_windows && kernel.quantize_row && depth > 0, "it is no kernel for an int8 Conv");
+    Trial trial(kernels, kernel, kRows, round_up(depth, kTaps * 64), kConvTileColumns, Form::Windows);
+    return best_seconds(trial.convolution(kRows));
 }
 
 }  // namespace narrowcast

@@ -63,6 +63,12 @@ int64_t physical_memory() {
     return bytes;
 }
 
+int64_t elements_in(const std::vector<Tensor>& tensors) {
+    int64_t count = 0;
+    for (const Tensor& tensor : tensors) count += tensor.size();
+    return count;
+}
+
 const Operator& find_operator(const std::string& name) {
     static const OperatorTable operators = [] {
         OperatorTable all;
@@ -76,13 +82,13 @@ const Operator& find_operator(const std::string& name) {
 
 void Program::run(const std::vector<Tensor>& feed, Control& control, const Observer& observe,
                   const Collector& collect) const {
-    ThreadPool& pool = ThreadPool::shared(threads);
-    const ThreadPool::Engagement engagement(pool);
+    const Team team(threads, *widths, elements_in(feed));
     const Arena::Lease arena = Arena::lease(control.max_bytes);
-    const Resources resources{*arena, pool, control.cancelled, control.overflowed_layer, observe};
+    const Resources resources{*arena, team.pool(), control.cancelled, control.overflowed_layer, observe};
     std::vector<Tensor> slots = table_of(feed);
     run_steps(0, steps.size(), slots, resources);
     collect(outputs_in(slots, resources));
+    if (!observe) team.succeeded();
 }
 
 std::vector<Tensor> Program::run_inside(Call& call, std::vector<Tensor> feed,

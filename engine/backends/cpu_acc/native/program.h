@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "step.h"
+#include "team.h"
 
 namespace narrowcast {
 
@@ -16,6 +17,8 @@ struct Control {
     // The first in which a finite value overflowed 16 bits. It is set even if a later step then fails.
     std::optional<std::string> overflowed_layer;
 };
+
+int64_t elements_in(const std::vector<Tensor>& tensors);
 
 const Operator& find_operator(const std::string& name);
 
@@ -31,6 +34,7 @@ struct Program {
     int slot_count = 0;
     const Kernels* kernels = nullptr;
     int threads = 1;
+    std::shared_ptr<Widths> widths = std::make_shared<Widths>();
 
     void run(const std::vector<Tensor>& feed, Control& control, const Observer& observe,
              const Collector& collect) const;

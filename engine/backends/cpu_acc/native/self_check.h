@@ -17,5 +17,7 @@ bool multiplies_exactly(const Kernels& kernels, const ProductKernel& kernel);
 
 // The seconds that a kernel takes over a fixed product, which is small enough to stay in the caches.
 double time_product(const Kernels& kernels, const ProductKernel& kernel);
+// Likewise over an int8 Conv of about this depth, with the work of turning its sums into bytes.
+double time_convolution(const Kernels& kernels, const ProductKernel& kernel, int64_t depth);
 
 }  // namespace narrowcast

@@ -22,7 +22,7 @@ void relax() {
 
 struct Pools {
     std::mutex mutex;
-    std::map<int, ThreadPool*> by_size;
+    std::map<int, std::vector<ThreadPool*>> by_size;
 };
 
 // A forked child has none of the workers, so it starts over.
@@ -33,11 +33,15 @@ Pools* pools = [] {
 
 }  // namespace
 
-ThreadPool& ThreadPool::shared(int threads) {
+ThreadPool& ThreadPool::least_busy(int threads, int all_threads) {
     std::lock_guard lock(pools->mutex);
-    ThreadPool*& pool = pools->by_size[threads];
-    if (!pool) pool = new ThreadPool(threads);
-    return *pool;
+    std::vector<ThreadPool*>& made = pools->by_size[threads];
+    ThreadPool* best = nullptr;
+    for (int index = 0; index < all_threads / threads && (!best || best->runs_ > 0); ++index) {
+        if (index == std::ssize(made)) made.push_back(new ThreadPool(threads));
+        if (!best || made[index]->runs_ < best->runs_) best = made[index];
+    }
+    return *best;
 }
 
 ThreadPool::ThreadPool(int threads) : shares_(threads) {

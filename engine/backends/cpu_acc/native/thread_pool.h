@@ -13,7 +13,9 @@ namespace narrowcast {
 class ThreadPool {
   public:
     // One pool for each size, shared by every network and kept for the life of the process.
-    static ThreadPool& shared(int threads);
+    static ThreadPool& shared(int threads) { return least_busy(threads, threads); }
+    // Of as many pools of this size as `all_threads` make up, the first that the fewest runs are using.
+    static ThreadPool& least_busy(int threads, int all_threads);
 
     int threads() const { return static_cast<int>(shares_.size()); }
 

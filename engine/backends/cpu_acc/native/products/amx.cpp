@@ -66,6 +66,66 @@ ALWAYS_INLINE void for_registers(Body body) {
 }
 #define REGISTER_BODY(half, panel) [&]<int half, int panel>() __attribute__((always_inline))
 
+// Sixteen rows, as a register loads them.
+struct EvenRows {
+    const char* start;
+    int64_t stride;
+};
+
+// A convolution's windows, a span of K at a time. A register's rows must be evenly spaced, which they are
+// within one line of an image. Any others are copied together first, as is a span that is not within one tap.
+class WindowRows {
+  public:
+    static constexpr int64_t kLongestSpan = 512;
+
+    WindowRows(const Product& product, const Tile& tile, int half) : product_(product) {
+        const int64_t first = tile.first_row + half * kRegisterRows;
+        const int64_t left = tile.rows - half * kRegisterRows;
+        count_ = left < kRegisterRows ? left : kRegisterRows;
+        is_even_ = count_ == kRegisterRows && product.depth % kRowBytes == 0;
+        for (int64_t r = 0; r < count_; ++r) {
+            const int64_t word =
+                product.row_offsets ? product.row_offsets[first + r] : (first + r) * product.row_stride;
+            rows_[r] = static_cast<const char*>(product.rows) + 4 * word;
+            is_even_ = is_even_ && (r < 2 || rows_[r] - rows_[r - 1] == rows_[1] - rows_[0]);
+        }
+    }
+
+    static int64_t span_at(const Product& product, int64_t k, int64_t end) {
+        const int64_t most = product.depth % kRowBytes ? end - k : product.depth - k % product.depth;
+        return most < kLongestSpan ? most : kLongestSpan;
+    }
+
+    // What lies past the last tap meets zero weights, and the sums of rows past the last are not used.
+    EvenRows at(int64_t k, int64_t span) {
+        int64_t tap = k / product_.depth, within = k % product_.depth;
+        if (is_even_) return {rows_[0] + 4 * product_.tap_offsets[tap] + within, rows_[1] - rows_[0]};
+        for (int64_t done = 0; done < span && tap < product_.taps; ++tap, within = 0) {
+            const int64_t rest = product_.depth - within, bytes = rest < span - done ? rest : span - done;
+            for (int64_t r = 0; r < count_; ++r)
+                copy(rows_[r] + 4 * product_.tap_offsets[tap] + within, bytes, copies_[r] + done);
+            done += bytes;
+        }
+        return {copies_[0], kLongestSpan};
+    }
+
+  private:
+    static ALWAYS_INLINE void copy(const char* from, int64_t bytes, char* to) {
+        int64_t done = 0;
+        for (; done + kRowBytes <= bytes; done += kRowBytes) {
+            __builtin_memcpy(to + done, from + done, kRowBytes);
+            asm("");  // Or the loop becomes a call of memcpy.
+        }
+        if (done < bytes) __builtin_memcpy(to + done, from + done, bytes - done);
+    }
+
+    const Product& product_;
+    const char* rows_[kRegisterRows];
+    int64_t count_;
+    bool is_even_;
+    alignas(64) char copies_[kRegisterRows][kLongestSpan];
+};
+
 template <class Layout>
 struct RegisterTiles {
     static constexpr bool kOfBytes = Layout::record().weights == DType::Int8;
@@ -73,21 +133,35 @@ struct RegisterTiles {
     template <int kMR, int kNV>
     static void sum(const Product& product, const Tile& tile) {
         constexpr int kHalves = kMR / kRegisterRows, kPanels = kNV / kVectors;
-        const int64_t stride = 4 * product.row_stride, end = Layout::row_bytes(product.depth);
-        const char* rows = static_cast<const char*>(product.rows) + tile.first_row * stride;
         Streams<kNV, kRegisterBytes / 2> streams(tile);
         streams.advance(Layout::kHeaderBytes);
+        const auto add_span = [&](EvenRows upper, EvenRows lower,
+                                  int64_t bytes) __attribute__((always_inline)) {
+            for (int64_t k = 0; k < bytes; k += kRowBytes, streams.advance(kRegisterBytes)) {
+                streams.fetch_ahead();
+                for_registers<kHalves, kPanels>(REGISTER_BODY(h, p) {
+                    const EvenRows& rows = h == 0 ? upper : lower;
+                    if constexpr (p == 0) load_register<4 + h>(rows.start + k, rows.stride);
+                    if constexpr (h == 0) load_register<6 + p>(streams.line(p * kVectors), kRowBytes);
+                    multiply_registers<kOfBytes, 2 * h + p, 4 + h, 6 + p>();
+                });
+                streams.fetch_ahead();
+            }
+        };
 
         configure();
         for_registers<kHalves, kPanels>(REGISTER_BODY(h, p) { zero_register<2 * h + p>(); });
-        for (int64_t k = 0; k < end; k += kRowBytes, streams.advance(kRegisterBytes)) {
-            streams.fetch_ahead();
-            for_registers<kHalves, kPanels>(REGISTER_BODY(h, p) {
-                if constexpr (p == 0) load_register<4 + h>(rows + h * kRegisterRows * stride + k, stride);
-                if constexpr (h == 0) load_register<6 + p>(streams.line(p * kVectors), kRowBytes);
-                multiply_registers<kOfBytes, 2 * h + p, 4 + h, 6 + p>();
-            });
-            streams.fetch_ahead();
+        const int64_t end = Layout::row_bytes(product.taps * product.depth);
+        if (kOfBytes && product.tap_offsets) {
+            WindowRows upper(product, tile, 0), lower(product, tile, 1);
+            for (int64_t k = 0, span; k < end; k += span) {
+                span = WindowRows::span_at(product, k, end);
+                add_span(upper.at(k, span), kHalves > 1 ? lower.at(k, span) : EvenRows{}, span);
+            }
+        } else {
+            const int64_t stride = 4 * product.row_stride;
+            const char* rows = static_cast<const char*>(product.rows) + tile.first_row * stride;
+            add_span({rows, stride}, {rows + (kHalves - 1) * kRegisterRows * stride, stride}, end);
         }
         for_registers<kHalves, kPanels>(REGISTER_BODY(h, p) {
             store_register<2 * h + p>(tile.sums + p * kSumsPerPanel + h * kRegisterRows * kPanelWidth,
@@ -107,6 +181,7 @@ struct RegisterTiles {
 
     static constexpr ProductKernel record() {
         ProductKernel kernel = Layout::record();
+        kernel.reads_windows = kOfBytes;
         kernel.tiles[0] = tiles<RegisterTiles, 1, 16, 32>();
         kernel.tiles[1] = tiles<RegisterTiles, 2, 16, 32>();
         kernel.tiles[0].row_multiple = kernel.tiles[1].row_multiple = kRegisterRows;
