@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 MOST_PIXELS = 50_000_000
+_LONGEST_SHAPE = 16
 _FORMATS = ("JPEG", "PNG", "WEBP")
 
 
@@ -42,9 +43,7 @@ def decode(content: bytes, label: str, how: Preprocessing, max_pixels: int = MOS
         if image.width * image.height > max_pixels:
             raise TooLarge(too_large)
         ImageOps.exif_transpose(image, in_place=True)
-        image = _in_rgb(image)
-        # Scaling only the part that is kept gives the same pixels, and a narrow strip cannot become vast.
-        return np.asarray(image.resize(how.size[::-1], how.resample, how.box(image.height, image.width)))
+        return np.asarray(_framed(_in_rgb(image), how))
     except (EngineError, MemoryError):
         raise
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
@@ -53,6 +52,17 @@ def decode(content: bytes, label: str, how: Preprocessing, max_pixels: int = MOS
         raise InvalidInput(f"{label} is not a JPEG, PNG or WebP file, or its header is damaged.") from None
     except Exception as error:  # Pillow reports damage with every kind of exception.
         raise InvalidInput(f"{label} is damaged: {error!s:.200}.") from None
+
+
+def _framed(image: "Image", how: Preprocessing) -> "Image":
+    scaled, kept = how.frame(image.height, image.width)
+    if max(scaled) <= _LONGEST_SHAPE * min(scaled):
+        return image.resize(scaled, how.resample).crop(kept)
+    # A narrow strip would become vast, so only the part that is kept is scaled. That may round a little otherwise.
+    left, top, right, bottom = (
+        edge * side / whole for edge, side, whole in zip(kept, image.size * 2, scaled * 2, strict=True)
+    )
+    return image.resize(how.size[::-1], how.resample, (left, top, right, bottom))
 
 
 def _in_rgb(image: "Image") -> "Image":

@@ -58,17 +58,15 @@ class Preprocessing:
     rounds_margins: bool = False
     """timm rounds half a pixel of margin to even, and transformers rounds it down."""
 
-    def box(self, height: int, width: int) -> tuple[float, float, float, float]:
-        """Left, top, right and bottom of the part of an image that the model sees."""
+    def frame(self, height: int, width: int) -> tuple[tuple[int, int], tuple[int, int, int, int]]:
+        """An image's width and height once it is scaled, and the left, top, right and bottom of what is then kept."""
         if isinstance(self.scaled, int):
             scaled = [int(self.scaled * side / min(height, width)) for side in (height, width)]
         else:
             scaled = list(self.scaled)
         margins = ((whole - kept) / 2 for whole, kept in zip(scaled, self.size, strict=True))
         top, left = (round(margin) if self.rounds_margins else math.floor(margin) for margin in margins)
-        down, across = height / scaled[0], width / scaled[1]
-        bottom, right = min((top + self.size[0]) * down, height), min((left + self.size[1]) * across, width)
-        return left * across, top * down, right, bottom
+        return (scaled[1], scaled[0]), (left, top, left + self.size[1], top + self.size[0])
 
 
 _Channels = float | list[float]

@@ -88,7 +88,7 @@ def _read(request: ClassifyRequest, encoder: Encoder, limits: Limits) -> Reading
         )
     hypotheses = [template.replace("{}", label, 1) for label in request.labels]
     pairs = [(str(text), hypothesis) for text in texts for hypothesis in hypotheses]
-    return read_texts(request, pairs, encoder, info.logits)
+    return read_texts(request, pairs, encoder, info.logits, per_source=len(hypotheses))
 
 
 def _finish(request: ClassifyRequest, answers: Answers) -> dict[str, Any]:

@@ -37,12 +37,17 @@ def read_input(
 
 
 def read_texts(
-    request: CuttingRequest, texts: Sequence[Text], encoder: Encoder, *outputs: str, **how: Any
+    request: CuttingRequest,
+    texts: Sequence[Text],
+    encoder: Encoder,
+    *outputs: str,
+    per_source: int = 1,
+    **how: Any,
 ) -> Reading:
     assert isinstance(encoder, TextModel)
     cuts_left = None if request.truncation_direction is None else request.truncation_direction == "left"
     reader = encoder.reader(truncate=request.truncate, cuts_left=cuts_left, **how)
-    return Reading(reader.steps(texts), is_one_step(texts), outputs)
+    return Reading(reader.steps(texts, per_source), is_one_step(texts), outputs)
 
 
 def texts_in(

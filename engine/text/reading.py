@@ -68,19 +68,21 @@ class Reader:
     cuts_left: bool
     documents: Documents | None
 
-    def steps(self, texts: Sequence[Text]) -> Iterator[list[Tokens]]:
-        """What each step has finished, in order. A step within a long document finishes nothing."""
+    def steps(self, texts: Sequence[Text], per_source: int = 1) -> Iterator[list[Tokens]]:
+        """What each step has finished, in order. A step within a long document finishes nothing.
+
+        `per_source` of the texts in a row were made from one of the caller's, whose position they all get.
+        """
         unpooled = 0
         if self.prompt and not self.pools_prompt:
             unpooled = len(self.tokenizer.single.ids[0]) + len(self._split([self.prompt])[0])
         firsts: Ids = {}
-        for portion in _portions(texts):
-            firsts = self._enough_of({parts[0]: at for at, parts in portion.items()}, self.prompt, firsts)
-            seconds = yield from self._seconds(
-                {text: at for at, parts in portion.items() for text in parts[1:]}
-            )
+        for placed in _portions(texts):
+            portion = [(at // per_source, parts) for at, parts in placed.items()]
+            firsts = self._enough_of({parts[0]: at for at, parts in portion}, self.prompt, firsts)
+            seconds = yield from self._seconds({text: at for at, parts in portion for text in parts[1:]})
             found = []
-            for at, (first, *second) in portion.items():
+            for at, (first, *second) in portion:
                 parts = [firsts[first], *(seconds[text] for text in second)]
                 for window in self._windows(parts, at) if self.documents and not self.truncate else [parts]:
                     found.append(self._fitted(window, at, unpooled))

@@ -205,7 +205,7 @@ def _execute(
 
 
 def _cautions(items: Sequence[engine.Item]) -> Iterator[str]:
-    if cut := [item for item in items if item.is_cut]:
+    if cut := list({item.source: item for item in items if item.is_cut}.values()):
         first = ", ".join(str(item.source) for item in cut[:_POSITIONS_NAMED])
         more = f" and {len(cut) - _POSITIONS_NAMED:,} more" if len(cut) > _POSITIONS_NAMED else ""
         named = f"texts {first}{more} were" if cut[1:] else f"text {first} was"

@@ -4,6 +4,7 @@ These take several minutes and 2.5 GB of downloads.
 """
 
 import os
+import re
 
 import numpy as np
 import pytest
@@ -111,8 +112,13 @@ def test_a_converted_repository_pools_and_cuts_as_its_origin_does(client):
     assert np.linalg.norm([item.embedding for item in reply.data] - expected, axis=1).max() < 0.01
 
 
+@pytest.fixture(scope="module")
+def ner(client):
+    return upload(client, "dslim/bert-base-NER")
+
+
 @pytest.mark.parametrize("aggregation", ["first", "simple", "average", "max", "none"])
-def test_entities_have_the_spans_of_transformers_pipeline(client, aggregation):
+def test_entities_have_the_spans_of_transformers_pipeline(client, ner, aggregation):
     import transformers
 
     repository = "dslim/bert-base-NER"
@@ -120,12 +126,10 @@ def test_entities_have_the_spans_of_transformers_pipeline(client, aggregation):
         "Déjà vu 🙂👎🏽: Wolfgang Schäuble met Ada Lovelace in São Paulo, at Kyndryl's office.",
         "Nothing here.",
     ]
-    if "ner" not in (model["id"] for model in client._call("GET", "/v1/models").json()["data"]):
-        client.publish(upload(client, repository), "ner")
     pipeline = transformers.pipeline(
         "ner", repository, aggregation_strategy=aggregation, device="cpu", model_kwargs={"use_kernels": False}
     )
-    for text, item in zip(texts, client.entities("ner", texts, aggregation=aggregation).data, strict=True):
+    for text, item in zip(texts, client.entities(ner, texts, aggregation=aggregation).data, strict=True):
         expected = pipeline(text)
         labels = [each.get("entity_group") or each["entity"] for each in expected]
         assert [(each.start, each.end) for each in item.entities] == [
@@ -135,8 +139,16 @@ def test_entities_have_the_spans_of_transformers_pipeline(client, aggregation):
         assert_allclose(
             [each.score for each in item.entities], [each["score"] for each in expected], atol=0.01
         )
-    [long] = client.entities("ner", "Ada Lovelace lived in London. " * 400).data
-    assert [each.text for each in long.entities] == ["Ada Lovelace", "London"] * 400
+
+
+def test_entities_are_found_to_the_end_of_a_long_text(client, ner):
+    people = ["Ada Lovelace", "Alan Turing", "Grace Hopper", "Emmy Noether", "Niels Bohr"] * 8
+    text = " ".join(f"{' '.join(TEXTS[:2])} Then {name} asked: {QUERY}" for name in people)
+    reply = client.entities(ner, text)
+    assert reply.usage.prompt_tokens > 3 * 512
+    # Late in a window the model itself parts some names in two, in transformers as well.
+    starts = {each.start for each in reply.data[0].entities if each.label == "PER"}
+    assert starts >= {found.end() for found in re.finditer("Then ", text)}
 
 
 def test_zero_shot_scores_agree_with_transformers_pipeline(client):

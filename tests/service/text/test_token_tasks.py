@@ -81,6 +81,14 @@ def test_a_request_may_bring_its_own_labels_to_an_nli_model(server, tmp_path):
     ):
         with pytest.raises(ClientError, match=message):
             server.client.classify(model, "a cat", **fields)
+    texts, fields = ["a cat", "x" * 99], {"labels": labels, "template": "On {}."}
+    with pytest.raises(ClientError, match="text 1 "):
+        server.client.classify(network, texts, **fields)
+    assert (
+        server.client.classify(network, texts, truncate=True, **fields)
+        .warnings[0]
+        .startswith("text 1 was cut")
+    )
 
 
 @pytest.mark.parametrize("strategy", ["max", "sum"])
