@@ -109,6 +109,17 @@ class HeldOut(_Frozen):
     top1_agreement: float | None
 
 
+class Divergence(_Frozen):
+    """A decoder's next-token distribution against the original's, on texts that were held out."""
+
+    kl: float
+    """The mean KL divergence, in nats."""
+    top1_agreement: float
+    perplexity_rise: float
+    """As a share: 0.01 is 1%."""
+    tokens: int
+
+
 class Accuracy(_Frozen):
     samples: Literal["uploaded", "synthetic", "none"]
     relative_error: float | None
@@ -116,6 +127,9 @@ class Accuracy(_Frozen):
     max_error: float | None
     min_cosine: float | None = None
     min_top1_agreement: float | None = None
+    max_kl: float | None = None
+    divergence: Divergence | None = None
+    """Given for a decoder."""
     outputs: dict[str, OutputAccuracy]
     inputs: dict[str, SampledInput]
     raised: list[RaisedLayer]
@@ -178,6 +192,10 @@ class TaskInfo(_Frozen):
     default_prompt_name: str | None = None
     tensor_accuracy: dict[str, OutputAccuracy] = {}
     """The errors of the model's own outputs, which tensor requests get."""
+
+    @property
+    def generates(self) -> bool:
+        return "complete" in self.tasks
 
 
 class Description(_Frozen):

@@ -28,6 +28,9 @@ from engine.errors import (
     TooLarge,
     UnsupportedLayer,
 )
+from engine.generation.model import Decoder
+from engine.generation.sampling import Sampling
+from engine.generation.sequence import Completion, Wishes
 from engine.ir.dtypes import dtype_name, numpy_dtype
 from engine.network import Network, load
 from engine.options import TEXT_OPTIONS, Options
@@ -51,8 +54,10 @@ __all__ = [
     "Batching",
     "BuildFailed",
     "Cancelled",
+    "Completion",
     "ConflictingPrecision",
     "DamagedNetwork",
+    "Decoder",
     "Description",
     "Encoder",
     "EngineError",
@@ -69,6 +74,7 @@ __all__ = [
     "RaisedLayer",
     "RunControl",
     "RunResult",
+    "Sampling",
     "Summary",
     "TaskInfo",
     "TensorInfo",
@@ -78,6 +84,7 @@ __all__ = [
     "Tokens",
     "TooLarge",
     "UnsupportedLayer",
+    "Wishes",
     "backend_failures",
     "batches",
     "check_backends",

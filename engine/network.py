@@ -1,5 +1,6 @@
 """An optimized network, as its users hold it."""
 
+import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -10,10 +11,12 @@ from typing import Any
 import numpy as np
 
 from engine.backends.base import Texts
-from engine.control import RunControl
+from engine.control import Run, RunControl
 from engine.description import Accuracy, Batching, Description, Summary, TensorInfo
 from engine.encoding.encoder import DEVICE_TOKENS, Encoder, Item, batches, group_by_length
 from engine.errors import EngineError, InvalidInput
+from engine.generation.generator import Generator
+from engine.generation.model import Decoder
 from engine.ir.dtypes import Array
 from engine.runtime.dot import to_dot
 from engine.runtime.runner import Runner, RunResult
@@ -44,6 +47,11 @@ class Network(Runner):
         self.predictable = parts.predictable
         """Whether the shapes of the inputs alone decide how long a run takes."""
         self._parts = parts
+        self.generator: Generator | None = None
+        """Given for a decoder."""
+        if isinstance(encoder, Decoder):
+            this = weakref.proxy(self)  # A cycle would keep the weights until the next collection.
+            self.generator = Generator(encoder, lambda *step: this._run_step(*step))
         if self.text and self.may_wait:
             with suppress(EngineError):  # A request will meet the same fault, and report it.
                 parts.plan.join_texts(_texts_of(self.text, parts.description))
@@ -53,6 +61,16 @@ class Network(Runner):
         """How texts of different lengths share a run: "packed", "padded", or not at all, which is "by length"."""
         joined = self._parts.plan.joined_texts
         return joined.how if joined else "packed" if self.packs else "by length"
+
+    @property
+    def memory_bytes(self) -> int:
+        return super().memory_bytes + (self.generator.memory_bytes if self.generator else 0)
+
+    def release_float32(self) -> None:
+        """Also the cache of finished conversations, which is as easily made again."""
+        super().release_float32()
+        if self.generator:
+            self.generator.release_idle()
 
     @property
     def inputs(self) -> list[TensorInfo]:
@@ -150,9 +168,12 @@ class Network(Runner):
         """Writes the lowered graph as standard ONNX; beyond 2 GB, its weights go to `<path>.data`."""
         from engine.onnx_io.export import export
         from engine.passes.converters import insert_converters
+        from engine.passes.decoder.exporting import with_cache_ports
 
         graph, own = self._parts.placed(), len(self.outputs)
-        if self.encoder:  # The layers after the model's own outputs suit only texts without padding.
+        if self.generator:
+            graph = with_cache_ports(graph)
+        elif self.encoder:  # The layers after the model's own outputs suit only texts without padding.
             constants = {**graph.constants, **self.encoder.neutral_inputs}
             graph = replace(
                 graph, inputs=tuple(self.inputs), outputs=graph.outputs[:own], constants=constants
@@ -160,7 +181,17 @@ class Network(Runner):
             graph = replace(graph, results=graph.results[:own]).pruned()
         export(insert_converters(graph, {}), Path(path))
 
+    def _run_step(self, feed: dict[str, Any], control: RunControl | None, is_wide: bool) -> RunResult:
+        plan, run = self._float32_plan() if is_wide else self._plan, Run(control)
+        results = plan.run(feed, run)
+        is_spoilt = not is_wide and (
+            self._alarms.inside(run) or self._alarms.in_outputs(results, self._products)
+        )
+        return RunResult({} if is_spoilt else results, plan.layers, {}, [], overflowed=bool(is_spoilt))
+
     def _text_model(self) -> TextModel:
+        if self.generator:
+            raise InvalidInput("this model generates text. Use its `generator`.")
         if self.text is None:
             raise InvalidInput("the network has no tokenizer. Build it with its model's folder as `text`.")
         return self.text

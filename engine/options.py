@@ -70,11 +70,16 @@ class Options(_Precisions):
     guard: StrictBool = True
     """False applies the rewrite literally: no protective rules, no search, no float32 rerun."""
     max_error: Annotated[float, Field(strict=True, ge=0, allow_inf_nan=False)] | None = None
-    """Limit on each output's relative L2 error. Defaults: 0.01 fp16, 0.05 bf16, 0.15 int8."""
+    """Limit on each output's relative L2 error. Defaults: 0.01 fp16, 0.05 bf16, 0.15 int8 and int4."""
     min_cosine: _Fraction | None = None
     """Least mean cosine between each output's vectors and the original's. It replaces the default `max_error`."""
     min_top1_agreement: _Fraction | None = None
     """Least share of rows of scores that keep the original's top choice. It replaces the default `max_error`."""
+    max_kl: Annotated[float, Field(strict=True, ge=0, allow_inf_nan=False)] | None = None
+    """A decoder's budget: the mean KL divergence of its next-token distribution from the original's.
+
+    Defaults: 0.001 fp16, 0.005 bf16, 0.01 int8, 0.15 int4.
+    """
     pooling: Literal["mean", "cls", "last", "splade"] | None = None
     """How token vectors become a text's, for a model folder that does not say."""
     max_tokens: Annotated[int, Field(strict=True, gt=0, lt=10**7)] | None = None
@@ -98,6 +103,12 @@ class Options(_Precisions):
     @property
     def effective_scope(self) -> Scope | None:
         return (self.scope or self._default_scope()) if self.target else None
+
+    @property
+    def effective_max_kl(self) -> float | None:
+        if self.max_kl is not None or self.min_top1_agreement is not None:
+            return self.max_kl
+        return max((each.max_kl for each in self.precisions if each.max_kl), default=None)
 
     @property
     def lowering(self) -> Lowering:

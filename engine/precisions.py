@@ -18,6 +18,12 @@ class Precision:
     """How much of a model that takes by default."""
     weights: str | None = None
     """The name of its format, in `engine.ir.formats`."""
+    max_kl: float | None = None
+    """A decoder's budget, unless the user gives one. None if it does not apply to decoders."""
+    decoder_weights: str | None = None
+    """A decoder's format, whose rows have outliers."""
+    is_compared: bool = True
+    """Whether a comparison tries it on models that are not decoders."""
     is_mixed: bool = True
     """Whether a comparison also lets the guard widen its layers to meet the budget."""
 
@@ -34,6 +40,7 @@ PRECISIONS = (
         "Lower to float16: the most exact, in a narrow range.",
         half="float16",
         scope="network",
+        max_kl=0.001,
     ),
     Precision(
         "bf16",
@@ -41,6 +48,7 @@ PRECISIONS = (
         "Lower to bfloat16, which keeps float32's range.",
         half="bfloat16",
         scope="matmul",
+        max_kl=0.005,
     ),
     Precision(
         "hybrid",
@@ -54,5 +62,16 @@ PRECISIONS = (
         "reduce_fp32_to_int8",
         "Lower matrices, filters and tables to int8, calibrated on the samples.",
         weights="int8_matrix",
+        max_kl=0.01,
+        decoder_weights="int8_blocks",
+    ),
+    Precision(
+        "int4",
+        "reduce_fp32_to_int4",
+        "Lower matrices to 4 bits in blocks, fitted on the samples, and tables to int8.",
+        weights="int4_blocks",
+        max_kl=0.15,
+        decoder_weights="int4_blocks",
+        is_compared=False,  # It speeds up single rows. On batches it is no faster than int8.
     ),
 )

@@ -11,6 +11,7 @@ import numpy as np
 from engine.description import Description
 from engine.encoding.encoder import Encoder
 from engine.errors import DamagedNetwork
+from engine.generation.model import Decoder
 from engine.images.model import ImageModel
 from engine.ir.document import graph_from_document, graph_to_document
 from engine.ir.dtypes import Array
@@ -86,7 +87,9 @@ def read_parts(root: Path, threads: int | None, *, isolated: bool) -> Parts:
         document["predictable"],
         threads,
         None if document["example"] is None else dict(document["example"]),
-        _ENCODERS[task.modality].from_document(document["encoder"], task, isolated=isolated)
+        (Decoder if task.generates else _ENCODERS[task.modality]).from_document(
+            document["encoder"], task, isolated=isolated
+        )
         if task
         else None,
         graph if isolated else None,

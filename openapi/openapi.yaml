@@ -1312,6 +1312,176 @@ paths:
       security:
       - key: []
       - {}
+  /v1/chat/completions:
+    post:
+      tags:
+      - Tasks
+      summary: Chat
+      description: The assistant's next message, by the model's own chat template.
+      operationId: chat
+      requestBody:
+        content:
+          application/json:
+            schema:
+              $ref: '#/components/schemas/ChatRequest'
+            examples:
+              texts:
+                value:
+                  model: smol
+                  messages:
+                  - role: user
+                    content: Why is the sky blue?
+                  max_tokens: 64
+        required: true
+      responses:
+        '200':
+          description: Successful Response
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/ChatCompletionReply'
+        '400':
+          description: '`malformed_request`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAiProblem'
+        '401':
+          description: '`unauthorized`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAiProblem'
+        '403':
+          description: '`forbidden`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAiProblem'
+        '404':
+          description: '`not_found`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAiProblem'
+        '413':
+          description: '`too_large`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAiProblem'
+        '422':
+          description: '`conflicting_precision`, `invalid_options`, `no_backend`, `invalid_model`, `unsupported_layer`,
+            `invalid_input`, `build_failed`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAiProblem'
+        '503':
+          description: '`overloaded`, `store_unavailable`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAiProblem'
+        '504':
+          description: '`deadline_exceeded`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAiProblem'
+        '507':
+          description: '`storage_full`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAiProblem'
+      security:
+      - key: []
+      - {}
+  /v1/completions:
+    post:
+      tags:
+      - Tasks
+      summary: Complete
+      description: The text that follows a prompt, or the prompt's own likelihood.
+      operationId: complete
+      requestBody:
+        content:
+          application/json:
+            schema:
+              $ref: '#/components/schemas/CompletionRequest'
+            examples:
+              texts:
+                value:
+                  model: smol
+                  prompt: The sky is blue because
+                  max_tokens: 32
+        required: true
+      responses:
+        '200':
+          description: Successful Response
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/TextCompletionReply'
+        '400':
+          description: '`malformed_request`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAiProblem'
+        '401':
+          description: '`unauthorized`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAiProblem'
+        '403':
+          description: '`forbidden`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAiProblem'
+        '404':
+          description: '`not_found`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAiProblem'
+        '413':
+          description: '`too_large`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAiProblem'
+        '422':
+          description: '`conflicting_precision`, `invalid_options`, `no_backend`, `invalid_model`, `unsupported_layer`,
+            `invalid_input`, `build_failed`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAiProblem'
+        '503':
+          description: '`overloaded`, `store_unavailable`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAiProblem'
+        '504':
+          description: '`deadline_exceeded`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAiProblem'
+        '507':
+          description: '`storage_full`'
+          content:
+            application/json:
+              schema:
+                $ref: '#/components/schemas/OpenAiProblem'
+      security:
+      - key: []
+      - {}
   /v2/embed:
     post:
       tags:
@@ -4385,6 +4555,16 @@ components:
           - type: number
           - type: 'null'
           title: Min Top1 Agreement
+        max_kl:
+          anyOf:
+          - type: number
+          - type: 'null'
+          title: Max Kl
+        divergence:
+          anyOf:
+          - $ref: '#/components/schemas/Divergence'
+          - type: 'null'
+          description: Given for a decoder.
         outputs:
           additionalProperties:
             $ref: '#/components/schemas/OutputAccuracy'
@@ -4430,6 +4610,20 @@ components:
       - cosine
       - top1_agreement
       title: Accuracy
+    Answer:
+      properties:
+        role:
+          type: string
+          const: assistant
+          title: Role
+        content:
+          type: string
+          title: Content
+      type: object
+      required:
+      - role
+      - content
+      title: Answer
     BackendInfo:
       properties:
         id:
@@ -4517,6 +4711,11 @@ components:
           - type: number
           - type: 'null'
           title: Min Top1 Agreement
+        max_kl:
+          anyOf:
+          - type: number
+          - type: 'null'
+          title: Max Kl
       type: object
       title: Budget
       description: The limits that a comparison's winner must keep.
@@ -4619,6 +4818,17 @@ components:
           - type: number
           - type: 'null'
           title: Top1 Agreement
+        kl:
+          anyOf:
+          - type: number
+          - type: 'null'
+          title: Kl
+          description: A decoder's mean KL divergence from the original.
+        perplexity_rise:
+          anyOf:
+          - type: number
+          - type: 'null'
+          title: Perplexity Rise
         fits:
           type: boolean
           title: Fits
@@ -4637,6 +4847,238 @@ components:
       - reason
       title: Candidate
       description: One network that a comparison tried. Its figures are null if it could not be built.
+    ChatChoice:
+      properties:
+        index:
+          type: integer
+          title: Index
+        message:
+          $ref: '#/components/schemas/Answer'
+        logprobs:
+          anyOf:
+          - $ref: '#/components/schemas/ChatLogprobs'
+          - type: 'null'
+        finish_reason:
+          type: string
+          enum:
+          - stop
+          - length
+          title: Finish Reason
+      type: object
+      required:
+      - index
+      - message
+      - logprobs
+      - finish_reason
+      title: ChatChoice
+    ChatCompletionReply:
+      properties:
+        model:
+          type: string
+          title: Model
+        network_id:
+          type: string
+          title: Network Id
+        usage:
+          $ref: '#/components/schemas/GenerationUsage'
+        timing:
+          $ref: '#/components/schemas/Timing'
+          description: '`compute_ms` adds up the request''s runs, divided by how many ran side by side.'
+        layers:
+          items:
+            $ref: '#/components/schemas/LayerRun'
+          type: array
+          title: Layers
+          description: 'Present if the request said `"layers": true`.'
+        warnings:
+          items:
+            type: string
+          type: array
+          title: Warnings
+        id:
+          type: string
+          title: Id
+        created:
+          type: integer
+          title: Created
+        object:
+          type: string
+          const: chat.completion
+          title: Object
+        choices:
+          items:
+            $ref: '#/components/schemas/ChatChoice'
+          type: array
+          title: Choices
+      type: object
+      required:
+      - model
+      - network_id
+      - usage
+      - timing
+      - warnings
+      - id
+      - created
+      - object
+      - choices
+      title: ChatCompletionReply
+    ChatLogprobs:
+      properties:
+        content:
+          items:
+            $ref: '#/components/schemas/ChatToken'
+          type: array
+          title: Content
+      type: object
+      required:
+      - content
+      title: ChatLogprobs
+    ChatRequest:
+      additionalProperties: false
+      properties:
+        model:
+          anyOf:
+          - type: string
+          - type: 'null'
+          default: null
+          description: An id, a name or `name:version`. By default, the only named network with the task, or the
+            server's default.
+          title: Model
+        layers:
+          default: false
+          description: Whether to list the layers that ran.
+          title: Layers
+          type: boolean
+        timeout_ms:
+          anyOf:
+          - exclusiveMinimum: 0
+            type: number
+          - type: 'null'
+          default: null
+          description: A deadline sooner than the server's own.
+          title: Timeout Ms
+        max_tokens:
+          anyOf:
+          - minimum: 0
+            type: integer
+          - type: 'null'
+          default: null
+          description: By default 16 for a prompt, and for a chat what the context leaves.
+          title: Max Tokens
+        max_completion_tokens:
+          anyOf:
+          - minimum: 0
+            type: integer
+          - type: 'null'
+          default: null
+          description: The same.
+          title: Max Completion Tokens
+        temperature:
+          default: 1
+          maximum: 2
+          minimum: 0
+          title: Temperature
+          type: number
+        top_p:
+          default: 1
+          maximum: 1
+          minimum: 0
+          title: Top P
+          type: number
+        top_k:
+          default: 0
+          description: 0 or -1 for no limit.
+          minimum: -1
+          title: Top K
+          type: integer
+        presence_penalty:
+          default: 0
+          maximum: 2
+          minimum: -2
+          title: Presence Penalty
+          type: number
+        frequency_penalty:
+          default: 0
+          maximum: 2
+          minimum: -2
+          title: Frequency Penalty
+          type: number
+        seed:
+          anyOf:
+          - type: integer
+          - type: 'null'
+          default: null
+          title: Seed
+        stop:
+          anyOf:
+          - maxLength: 256
+            minLength: 1
+            type: string
+          - items:
+              maxLength: 256
+              minLength: 1
+              type: string
+            maxItems: 16
+            type: array
+          title: Stop
+        ignore_eos:
+          default: false
+          title: Ignore Eos
+          type: boolean
+        stream:
+          default: false
+          title: Stream
+          type: boolean
+        stream_options:
+          $ref: '#/components/schemas/StreamOptions'
+          default:
+            include_usage: false
+            include_obfuscation: false
+        messages:
+          items:
+            $ref: '#/components/schemas/Message'
+          minItems: 1
+          title: Messages
+          type: array
+        logprobs:
+          default: false
+          title: Logprobs
+          type: boolean
+        top_logprobs:
+          default: 0
+          maximum: 20
+          minimum: 0
+          title: Top Logprobs
+          type: integer
+      required:
+      - messages
+      title: ChatRequest
+      type: object
+    ChatToken:
+      properties:
+        token:
+          type: string
+          title: Token
+        logprob:
+          type: number
+          title: Logprob
+        bytes:
+          items:
+            type: integer
+          type: array
+          title: Bytes
+        top_logprobs:
+          items:
+            $ref: '#/components/schemas/Likely'
+          type: array
+          title: Top Logprobs
+      type: object
+      required:
+      - token
+      - logprob
+      - bytes
+      - top_logprobs
+      title: ChatToken
     ClassesReply:
       properties:
         model:
@@ -5021,6 +5463,156 @@ components:
       - explanation
       - winner
       title: Comparison
+    CompletionRequest:
+      additionalProperties: false
+      properties:
+        model:
+          anyOf:
+          - type: string
+          - type: 'null'
+          default: null
+          description: An id, a name or `name:version`. By default, the only named network with the task, or the
+            server's default.
+          title: Model
+        layers:
+          default: false
+          description: Whether to list the layers that ran.
+          title: Layers
+          type: boolean
+        timeout_ms:
+          anyOf:
+          - exclusiveMinimum: 0
+            type: number
+          - type: 'null'
+          default: null
+          description: A deadline sooner than the server's own.
+          title: Timeout Ms
+        max_tokens:
+          anyOf:
+          - minimum: 0
+            type: integer
+          - type: 'null'
+          default: null
+          description: By default 16 for a prompt, and for a chat what the context leaves.
+          title: Max Tokens
+        max_completion_tokens:
+          anyOf:
+          - minimum: 0
+            type: integer
+          - type: 'null'
+          default: null
+          description: The same.
+          title: Max Completion Tokens
+        temperature:
+          default: 1
+          maximum: 2
+          minimum: 0
+          title: Temperature
+          type: number
+        top_p:
+          default: 1
+          maximum: 1
+          minimum: 0
+          title: Top P
+          type: number
+        top_k:
+          default: 0
+          description: 0 or -1 for no limit.
+          minimum: -1
+          title: Top K
+          type: integer
+        presence_penalty:
+          default: 0
+          maximum: 2
+          minimum: -2
+          title: Presence Penalty
+          type: number
+        frequency_penalty:
+          default: 0
+          maximum: 2
+          minimum: -2
+          title: Frequency Penalty
+          type: number
+        seed:
+          anyOf:
+          - type: integer
+          - type: 'null'
+          default: null
+          title: Seed
+        stop:
+          anyOf:
+          - maxLength: 256
+            minLength: 1
+            type: string
+          - items:
+              maxLength: 256
+              minLength: 1
+              type: string
+            maxItems: 16
+            type: array
+          title: Stop
+        ignore_eos:
+          default: false
+          title: Ignore Eos
+          type: boolean
+        stream:
+          default: false
+          title: Stream
+          type: boolean
+        stream_options:
+          $ref: '#/components/schemas/StreamOptions'
+          default:
+            include_usage: false
+            include_obfuscation: false
+        prompt:
+          anyOf:
+          - type: string
+          - items:
+              type: string
+            type: array
+          title: Prompt
+        logprobs:
+          anyOf:
+          - maximum: 20
+            minimum: 0
+            type: integer
+          - type: 'null'
+          default: null
+          description: How many of the likeliest tokens to give beside each one.
+          title: Logprobs
+        echo:
+          default: false
+          description: 'With `logprobs` and `max_tokens: 0`, this scores the prompt.'
+          title: Echo
+          type: boolean
+      required:
+      - prompt
+      title: CompletionRequest
+      type: object
+    Divergence:
+      properties:
+        kl:
+          type: number
+          title: Kl
+          description: The mean KL divergence, in nats.
+        top1_agreement:
+          type: number
+          title: Top1 Agreement
+        perplexity_rise:
+          type: number
+          title: Perplexity Rise
+          description: 'As a share: 0.01 is 1%.'
+        tokens:
+          type: integer
+          title: Tokens
+      type: object
+      required:
+      - kl
+      - top1_agreement
+      - perplexity_rise
+      - tokens
+      title: Divergence
+      description: A decoder's next-token distribution against the original's, on texts that were held out.
     Embedding:
       properties:
         object:
@@ -5397,6 +5989,26 @@ components:
       - paths
       title: FolderListing
       type: object
+    GenerationUsage:
+      properties:
+        prompt_tokens:
+          type: integer
+          title: Prompt Tokens
+        completion_tokens:
+          type: integer
+          title: Completion Tokens
+        total_tokens:
+          type: integer
+          title: Total Tokens
+        prompt_tokens_details:
+          $ref: '#/components/schemas/PromptDetails'
+      type: object
+      required:
+      - prompt_tokens
+      - completion_tokens
+      - total_tokens
+      - prompt_tokens_details
+      title: GenerationUsage
     Health:
       properties:
         status:
@@ -5798,6 +6410,25 @@ components:
       - backend
       - dtype
       title: LayerRun
+    Likely:
+      properties:
+        token:
+          type: string
+          title: Token
+        logprob:
+          type: number
+          title: Logprob
+        bytes:
+          items:
+            type: integer
+          type: array
+          title: Bytes
+      type: object
+      required:
+      - token
+      - logprob
+      - bytes
+      title: Likely
     ListedModel:
       properties:
         id:
@@ -5933,6 +6564,35 @@ components:
       - networks_bytes
       - limit_bytes
       title: MemoryStatus
+    Message:
+      additionalProperties: false
+      properties:
+        role:
+          enum:
+          - system
+          - developer
+          - user
+          - assistant
+          title: Role
+          type: string
+        content:
+          anyOf:
+          - type: string
+          - items:
+              $ref: '#/components/schemas/TextPart'
+            type: array
+          title: Content
+        name:
+          anyOf:
+          - type: string
+          - type: 'null'
+          default: null
+          title: Name
+      required:
+      - role
+      - content
+      title: Message
+      type: object
     ModelList:
       properties:
         object:
@@ -6241,6 +6901,11 @@ components:
           description: Lower matrices, filters and tables to int8, calibrated on the samples.
           title: Reduce Fp32 To Int8
           type: boolean
+        reduce_fp32_to_int4:
+          default: false
+          description: Lower matrices to 4 bits in blocks, fitted on the samples, and tables to int8.
+          title: Reduce Fp32 To Int4
+          type: boolean
         scope:
           anyOf:
           - enum:
@@ -6284,7 +6949,8 @@ components:
             type: number
           - type: 'null'
           default: null
-          description: 'Limit on each output''s relative L2 error. Defaults: 0.01 fp16, 0.05 bf16, 0.15 int8.'
+          description: 'Limit on each output''s relative L2 error. Defaults: 0.01 fp16, 0.05 bf16, 0.15 int8 and
+            int4.'
           title: Max Error
         min_cosine:
           anyOf:
@@ -6306,6 +6972,17 @@ components:
           description: Least share of rows of scores that keep the original's top choice. It replaces the default
             `max_error`.
           title: Min Top1 Agreement
+        max_kl:
+          anyOf:
+          - minimum: 0
+            type: number
+          - type: 'null'
+          default: null
+          description: 'A decoder''s budget: the mean KL divergence of its next-token distribution from the original''s.
+
+
+            Defaults: 0.001 fp16, 0.005 bf16, 0.01 int8, 0.15 int4.'
+          title: Max Kl
         pooling:
           anyOf:
           - enum:
@@ -6414,6 +7091,16 @@ components:
       - code
       title: Problem
       description: The body of every error reply.
+    PromptDetails:
+      properties:
+        cached_tokens:
+          type: integer
+          title: Cached Tokens
+          description: Reused from an earlier request with the same key and address.
+      type: object
+      required:
+      - cached_tokens
+      title: PromptDetails
     Publication:
       additionalProperties: false
       properties:
@@ -6854,6 +7541,21 @@ components:
       - names
       - stored_bytes
       title: StoreStatus
+    StreamOptions:
+      additionalProperties: false
+      properties:
+        include_usage:
+          default: false
+          description: Adds a last chunk without choices, which has `usage`, `timing`, `warnings` and any `layers`.
+          title: Include Usage
+          type: boolean
+        include_obfuscation:
+          const: false
+          default: false
+          title: Include Obfuscation
+          type: boolean
+      title: StreamOptions
+      type: object
     Summary:
       properties:
         partitions:
@@ -7664,6 +8366,132 @@ components:
       - dtype
       - shape
       title: TensorInfo
+    TextChoice:
+      properties:
+        index:
+          type: integer
+          title: Index
+        text:
+          type: string
+          title: Text
+        logprobs:
+          anyOf:
+          - $ref: '#/components/schemas/TextLogprobs'
+          - type: 'null'
+        finish_reason:
+          type: string
+          enum:
+          - stop
+          - length
+          title: Finish Reason
+      type: object
+      required:
+      - index
+      - text
+      - logprobs
+      - finish_reason
+      title: TextChoice
+    TextCompletionReply:
+      properties:
+        model:
+          type: string
+          title: Model
+        network_id:
+          type: string
+          title: Network Id
+        usage:
+          $ref: '#/components/schemas/GenerationUsage'
+        timing:
+          $ref: '#/components/schemas/Timing'
+          description: '`compute_ms` adds up the request''s runs, divided by how many ran side by side.'
+        layers:
+          items:
+            $ref: '#/components/schemas/LayerRun'
+          type: array
+          title: Layers
+          description: 'Present if the request said `"layers": true`.'
+        warnings:
+          items:
+            type: string
+          type: array
+          title: Warnings
+        id:
+          type: string
+          title: Id
+        created:
+          type: integer
+          title: Created
+        object:
+          type: string
+          const: text_completion
+          title: Object
+        choices:
+          items:
+            $ref: '#/components/schemas/TextChoice'
+          type: array
+          title: Choices
+      type: object
+      required:
+      - model
+      - network_id
+      - usage
+      - timing
+      - warnings
+      - id
+      - created
+      - object
+      - choices
+      title: TextCompletionReply
+    TextLogprobs:
+      properties:
+        tokens:
+          items:
+            type: string
+          type: array
+          title: Tokens
+        token_logprobs:
+          items:
+            anyOf:
+            - type: number
+            - type: 'null'
+          type: array
+          title: Token Logprobs
+        top_logprobs:
+          items:
+            anyOf:
+            - additionalProperties:
+                type: number
+              type: object
+            - type: 'null'
+          type: array
+          title: Top Logprobs
+        text_offset:
+          items:
+            type: integer
+          type: array
+          title: Text Offset
+      type: object
+      required:
+      - tokens
+      - token_logprobs
+      - top_logprobs
+      - text_offset
+      title: TextLogprobs
+    TextPart:
+      additionalProperties: false
+      properties:
+        type:
+          const: text
+          title: Type
+          type: string
+        text:
+          title: Text
+          type: string
+      required:
+      - type
+      - text
+      title: TextPart
+      type: object
     Timing:
       properties:
         queue_ms:

@@ -84,7 +84,7 @@ class Naming:
         if after.task is None:
             return f"it would no longer take {before.task.modality}s"
         change = declared_change(before.task, after.task)
-        if change or before.task.labels:
+        if change or before.task.labels or before.task.generates:
             return change
         return measured_change(before, after, await self._vectors(served), await self._vectors(wanted))
 

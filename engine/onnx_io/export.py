@@ -13,13 +13,15 @@ from engine.errors import UnsupportedLayer
 from engine.ir import traits
 from engine.ir.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOATS, HALVES, Array, dtype_name, is_tensor
 from engine.ir.formats import QuantizedFormat
-from engine.ir.graph import BIAS, OWN_DOMAIN, Graph, Layer, TensorType
-from engine.ir.precision import is_lowered, quantized_format, weight_parts, weight_slot
+from engine.ir.formats.base import Attributes
+from engine.ir.graph import BIAS, OWN_DOMAIN, Graph, Layer, Names, TensorType
+from engine.ir.precision import is_lowered, quantized_format, scales_slot, weight_parts, weight_slot
 from engine.onnx_io.bodies import close_bodies
 from engine.onnx_io.protos import find_schema, nested_graphs
 from engine.onnx_io.writer import Writer
 
 _FIRST_OPSET_WITH_INTEGER_PRODUCTS, _FIRST_OPSET_WITH_BFLOAT16, _FIRST_OPSET_WITH_INT4 = 10, 13, 21
+_RUNTIME = "com.microsoft"
 _LARGEST_SINGLE_FILE = 2**31 - 2**26
 # The first has its type in an attribute. ONNX Runtime does not run the next three in float16, and it
 # crashes on loading a float16 Transpose that leads to a MatMul.
@@ -32,7 +34,7 @@ _ONNX_NAMES = {"float16": "tensor(float16)", "bfloat16": "tensor(bfloat16)"}
 def export(graph: Graph, path: Path) -> None:
     """The graph has its converters."""
     uses_bfloat16, names = any(BFLOAT16 in layer.dtypes for layer in graph.all_layers), graph.tensor_names()
-    graph = close_bodies(graph, lambda _: True, _write, names)
+    graph = close_bodies(_with_exported_weights(graph, names), lambda _: True, _write, names)
     # Identity takes no sequence before opset 14, so its layer writes it under the output's name.
     inner = set(graph.producers) - {output.name for output in graph.outputs}
     ports = zip(graph.results, graph.outputs, strict=True)
@@ -66,6 +68,29 @@ def export(graph: Graph, path: Path) -> None:
         model = _raised(model, graph, _FIRST_OPSET_WITH_INTEGER_PRODUCTS, "int8")
     _supply_weights(model, weights, path)
     path.write_bytes(model.SerializeToString())
+
+
+def _with_exported_weights(graph: Graph, names: Names) -> Graph:
+    """For the formats that ONNX Runtime's `MatMulNBits` reads, in its layout."""
+    constants, made = dict(graph.constants), dict[int, tuple[list[str], Attributes]]()
+
+    def changed(layer: Layer) -> Layer:
+        bodies = {key: _with_exported_weights(body, names) for key, body in layer.bodies.items()}
+        form = quantized_format(layer)
+        parts = [graph.constants[name] for name in weight_parts(layer, layer.inputs)] if form else []
+        if not (form and (found := form.exported(parts, layer.attributes))):
+            return replace(layer, bodies=bodies) if bodies else layer
+        if (key := id(parts[0])) not in made:  # A tied table stays one.
+            made[key] = [names.fresh(f"{layer.name}/weights") for _ in found[0]], found[1]
+            constants.update(zip(made[key][0], found[0], strict=True))
+        ([weights, *scales], sizes), slot, end = made[key], weight_slot(layer), scales_slot(layer)
+        inputs = (*layer.inputs[:slot], weights, *layer.inputs[slot + 1 : end], *scales)
+        reads = (*layer.reads[:end], *layer.wide_reads[end:])
+        return replace(layer, inputs=inputs, reads=reads, attributes={**layer.attributes, **sizes})
+
+    result = replace(graph, layers=tuple(map(changed, graph.layers)), constants=constants)
+    needs_runtime = made or any(_RUNTIME in body.opsets for body in result.graphs())
+    return replace(result, opsets={_RUNTIME: 1, **graph.opsets}).pruned() if needs_runtime else graph
 
 
 def _integer_products(model: onnx.ModelProto) -> list[onnx.NodeProto]:

@@ -139,7 +139,7 @@ class _Typer(Rewriter):
         return replace(
             layer,
             inputs=with_scales((*layer.inputs[:slot], weights, *layer.inputs[slot + 1 :]), scales),
-            reads=with_scales(layer.reads, [FLOAT32] * len(scales)),
+            reads=with_scales(layer.reads, [self.types[name].dtype for name in scales]),
             wide_reads=with_scales(layer.wide_reads, [FLOAT32] * len(scales)),
             attributes=attributes,
             encoded=(),

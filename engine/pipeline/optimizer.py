@@ -20,13 +20,17 @@ from engine.batching import find_obstacle, is_predictable, prove_batching
 from engine.control import ModelLimits, Run
 from engine.description import Description, RaisedLayer
 from engine.editions import EDITION, FIRST_EDITION
+from engine.encoding.folder import Folder
+from engine.errors import InvalidModel, InvalidOptions
 from engine.importers import import_model
 from engine.ir.control_flow import flattened
 from engine.ir.graph import Graph
 from engine.ir.precision import Lowering, is_lowered
 from engine.network import Network
-from engine.options import Options
+from engine.options import TEXT_OPTIONS, Options
+from engine.passes.decoder import NotFollowed
 from engine.passes.lower import keep_in_float32, lower
+from engine.pipeline.decoders.building import DecoderBuild, is_for_generation
 from engine.pipeline.opening import open_and_simplify
 from engine.pipeline.preparation import Samples, extend, read_samples
 from engine.pipeline.shortfall import explain_shortfall
@@ -71,7 +75,22 @@ def optimize(
     source = import_model(model, limits or ModelLimits(), edition)
     if sum(array.nbytes for array in source.constants.values()) > _LARGE_MODEL_BYTES:
         heap.return_large_blocks_at_once()
-    task, about_task = extend(source, text, options, edition)
+    task, about_task = None, list[str]()
+    if text is not None and is_for_generation(source, text, options, edition):
+        try:
+            return DecoderBuild(source, Folder(text, edition), options, threads, report).run(samples, raised)
+        except NotFollowed as obstacle:
+            if any(getattr(options, name) for name in (*TEXT_OPTIONS, "max_kl")):
+                raise InvalidModel(f"the model cannot generate text, since {obstacle}.") from None
+            about_task = [
+                f"the network takes only tensors, at /infer, and cannot generate, since {obstacle}."
+            ]
+    elif options.max_kl is not None:
+        raise InvalidOptions(
+            '"max_kl" is for a decoder that is uploaded with its cache and its folder. Use "max_error".'
+        )
+    else:
+        task, about_task = extend(source, text, options, edition)
     feeds = [] if task else check_samples(source, read_samples(samples, source.inputs, None))
     source = task.graph if task else source
     outdated = [

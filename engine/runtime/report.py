@@ -102,7 +102,8 @@ def _holds_values(array: Array) -> bool:
 
 def _weights(graph: Graph) -> list[_Weight]:
     """Scalars, indices and shapes are not weights."""
-    tensors = [(dtypes.dtype_name(array.dtype), array.shape) for array in graph.all_constants.values()]
+    arrays = {id(array): array for array in graph.all_constants.values()}  # A tied table has two names.
+    tensors = [(dtypes.dtype_name(array.dtype), array.shape) for array in arrays.values()]
     attributes = (value for layer in graph.all_layers for value in layer.attributes.values())
     for opaque in (value for value in attributes if isinstance(value, Opaque) and value.is_subgraph):
         for body in nested_graphs(AttributeProto.FromString(opaque.proto).g):

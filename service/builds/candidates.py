@@ -1,14 +1,14 @@
 """The rules of a comparison: what is tried, what fits the budget, and what wins."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from engine import Accuracy, Description, InvalidInput, InvalidOptions, Options, Timing
 from engine.precisions import PRECISIONS
 from service.wire.schemas import Budget, Goal
 
-DEFAULT_MAX_ERROR, DEFAULT_SECONDS = 0.01, 3
+DEFAULT_MAX_ERROR, DEFAULT_MAX_KL, DEFAULT_SECONDS = 0.01, 0.01, 3
 LOW_AGREEMENT = 0.9
 # Differences below these are ties even when they are repeatable: they are not worth any accuracy.
 _SAME_SPEED, _SAME_SIZE = 1.02, 1.01
@@ -58,6 +58,15 @@ class Question:
     goal: Goal
     seconds: float
     stores_winner: bool = True
+    is_default_budget: bool = False
+
+    def about(self, model: Description) -> "Question":
+        is_decoder = model.task and model.task.generates
+        return (
+            replace(self, budget=Budget(max_kl=DEFAULT_MAX_KL))
+            if is_decoder and self.is_default_budget
+            else self
+        )
 
     def options_for(self, recipe: Recipe) -> Options:
         budget = self.budget.model_dump(exclude_none=True) if recipe.mixes else {}
@@ -72,7 +81,8 @@ def pose_question(given: Options, of_source: Mapping[str, Any], goal: Goal, seco
     asked = given.model_dump(exclude_unset=True, exclude=PRECISION_FLAGS)
     limits = {name: limit for name in Budget.model_fields if (limit := asked.pop(name, None)) is not None}
     inherited = {name: value for name, value in of_source.items() if name not in _NOT_INHERITED}
-    return Question(inherited | asked, Budget(**limits or {"max_error": DEFAULT_MAX_ERROR}), goal, seconds)
+    budget = Budget(**limits or {"max_error": DEFAULT_MAX_ERROR})
+    return Question(inherited | asked, budget, goal, seconds, is_default_budget=not limits)
 
 
 @dataclass(eq=False)
@@ -91,17 +101,32 @@ class Trial:
 
     @property
     def error(self) -> float:
-        measured = self.description.accuracy.relative_error if self.description else None
-        return float("inf") if measured is None else measured
+        return _error_of(self.description.accuracy) if self.description else float("inf")
 
     @property
     def weight_bytes(self) -> int:
         return self.description.summary.weight_bytes_after if self.description else 0
 
 
+def _error_of(accuracy: Accuracy) -> float:
+    measured = accuracy.divergence.kl if accuracy.divergence else accuracy.relative_error
+    return float("inf") if measured is None else measured
+
+
+def _suits(recipe: Recipe, model: Description) -> bool:
+    precisions = [each for each in PRECISIONS if each.option in recipe.flags]
+    if (
+        model.task and model.task.generates
+    ):  # Its layers are raised to the first of the halves, which is enough.
+        return all(each.max_kl for each in precisions) and not recipe.needs
+    return all(each.is_compared for each in precisions)
+
+
 def is_worth_trying(recipe: Recipe, earlier: Sequence[Trial]) -> bool:
     """A mixture is not, where it would only be its whole precision again."""
     by_label = {trial.recipe.label: trial for trial in earlier}
+    if earlier and earlier[0].description and not _suits(recipe, earlier[0].description):
+        return False
     if recipe.mixes is None:
         return True
     if (whole := by_label[recipe.mixes]).description is None:
@@ -119,6 +144,10 @@ def check_measurable(accuracy: Accuracy, budget: Budget) -> None:
         raise InvalidInput(
             "no request could be made up for this model, so nothing can be measured. Upload samples."
         )
+    if accuracy.divergence and (budget.max_error, budget.min_cosine) != (None, None):
+        raise InvalidOptions("a decoder's budget is max_kl, not max_error or min_cosine.")
+    if budget.max_kl is not None and not accuracy.divergence:
+        raise InvalidOptions("max_kl cannot be measured, since the model is not a decoder. Use max_error.")
     if budget.min_cosine is not None and accuracy.cosine is None:
         raise InvalidOptions("min_cosine cannot be measured, since no output holds vectors. Use max_error.")
     if budget.min_top1_agreement is not None and accuracy.top1_agreement is None:
@@ -178,6 +207,11 @@ def _smallest(trials: Sequence[Trial]) -> tuple[Trial, list[Trial]]:
 def over_budget(accuracy: Accuracy, budget: Budget) -> str | None:
     if accuracy.relative_error is None:
         return "its error is not finite" if accuracy.outputs else "its error could not be measured"
+    if found := accuracy.divergence:
+        if budget.max_kl is not None and found.kl > budget.max_kl:
+            return f"KL over {budget.max_kl:g}"
+        least = budget.min_top1_agreement or 0
+        return f"top-1 under {100 * least:g}%" if found.top1_agreement < least else None
     needed = max((output.least_max_error or 0 for output in accuracy.outputs.values()), default=0)
     if budget.max_error is not None and max(needed, accuracy.relative_error) > budget.max_error:
         whose = "error" if accuracy.relative_error > budget.max_error else "one example's error or top class"
@@ -193,7 +227,7 @@ def _is_twin(trial: Trial, description: Description) -> bool:
     """Two kinds of int8 may have the same layers and other weights, which only their errors show."""
     if trial.description is None or _layers(trial.description) != _layers(description):
         return False
-    return not trial.recipe.flags or trial.error == description.accuracy.relative_error
+    return not trial.recipe.flags or trial.error == _error_of(description.accuracy)
 
 
 def _layers(description: Description) -> list[tuple[str | None, ...]]:

@@ -61,7 +61,7 @@ async def compare(builder: Builder, upload: Upload, question: Question, progress
     """Leaves the winner's build in the upload's folder, where `Builder.ensure` finds it."""
     await builder.fetch_origin(upload, progress)
     async with builder.processes.turn() as turn:
-        trials = await _build_all(builder, turn, upload, question, progress)
+        question, trials = await _build_all(builder, turn, upload, question, progress)
         baseline = await _time_all(turn, upload, question, trials, progress)
     winner, explanation = choose(trials, question.goal)
 
@@ -79,7 +79,8 @@ async def compare(builder: Builder, upload: Upload, question: Question, progress
 
 async def _build_all(
     builder: Builder, turn: Turn, upload: Upload, question: Question, progress: Progress
-) -> list[Trial]:
+) -> tuple[Question, list[Trial]]:
+    """The first build tells what kind of model it is, and so which budget is the default."""
     trials: list[Trial] = []
     for recipe, (start, end) in zip(RECIPES, _spans(), strict=True):
         if not is_worth_trying(recipe, trials):
@@ -96,9 +97,10 @@ async def _build_all(
             trials.append(Trial(recipe, options, reason=f"not built: {error}"))
             continue
         if not trials:
+            question = question.about(description)
             check_measurable(description.accuracy, question.budget)
         trials.append(judge(recipe, options, description, question.budget, trials))
-    return trials
+    return question, trials
 
 
 async def _time_all(
@@ -152,5 +154,7 @@ def _candidate(trial: Trial, baseline: Timing | None) -> Candidate:
             "relative_error": accuracy.relative_error,
             "cosine": accuracy.cosine,
             "top1_agreement": accuracy.top1_agreement,
+            "kl": accuracy.divergence and accuracy.divergence.kl,
+            "perplexity_rise": accuracy.divergence and accuracy.divergence.perplexity_rise,
         }
     )

@@ -30,6 +30,8 @@ def declared_change(served: TaskInfo, wanted: TaskInfo) -> str | None:
         return f"it would take {wanted.modality}s in place of {served.modality}s"
     if served.tasks[0] not in wanted.tasks:
         return f"its task would change from {served.tasks[0]} to {wanted.tasks[0]}"
+    if served.generates:
+        return None
     if served.labels:
         if served.tasks[0] != "rerank" and set(served.labels) != set(wanted.labels):
             return f"its labels would change from {served.labels!s:.200} to {wanted.labels!s:.200}"

@@ -2,7 +2,7 @@
 
 import typer
 
-from service.cli import builds, networks, tasks
+from service.cli import builds, chat, networks, tasks
 from service.cli.infer import infer
 from service.cli.serve import serve
 
@@ -33,6 +33,8 @@ app.command()(tasks.classify)
 app.command()(tasks.entities)
 app.command()(tasks.embed_sparse)
 app.command()(tasks.embed_tokens)
+app.command()(chat.chat)
+app.command()(chat.complete)
 app.command("list")(networks.list_networks)
 app.command()(networks.show)
 app.command()(networks.publish)

@@ -76,6 +76,10 @@ KeepFp32 = Annotated[
 MinCosine = Annotated[
     float | None, typer.Option(metavar="LIMIT", help="The least cosine to the original's vectors.")
 ]
+MaxKl = Annotated[
+    float | None,
+    typer.Option(metavar="LIMIT", help="A decoder's budget: its mean KL divergence from the original."),
+]
 MinAgreement = Annotated[
     float | None, typer.Option(metavar="SHARE", help="The least share of top choices that stay the same.")
 ]
@@ -127,6 +131,7 @@ def optimize(
     *,
     min_cosine: MinCosine = None,
     min_top1_agreement: MinAgreement = None,
+    max_kl: MaxKl = None,
     file: PickedFile = None,
     pooling: Pooling = None,
     max_tokens: MaxTokens = None,
@@ -152,6 +157,7 @@ def optimize(
             "max_error": max_error,
             "min_cosine": min_cosine,
             "min_top1_agreement": min_top1_agreement,
+            "max_kl": max_kl,
             "backends": None if backends is None else backends.replace(",", " ").split(),
             "pin_backends": dict(map(_pin, pin)) if pin else None,
             "keep_fp32": keep_fp32,
@@ -203,6 +209,7 @@ def compare(
     *,
     min_cosine: MinCosine = None,
     min_top1_agreement: MinAgreement = None,
+    max_kl: MaxKl = None,
     goal: Annotated[
         Literal["latency", "memory"], typer.Option(help="Find the fastest network, or the smallest.")
     ] = "latency",
@@ -232,6 +239,7 @@ def compare(
             "max_error": max_error,
             "min_cosine": min_cosine,
             "min_top1_agreement": min_top1_agreement,
+            "max_kl": max_kl,
             "pin_backends": dict(map(_pin, pin)) if pin else None,
             "keep_fp32": keep_fp32,
             "pooling": pooling,

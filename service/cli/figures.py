@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
+from engine.precisions import PRECISIONS
+
 MISSING = "-"
 _SPANS = (("d", 86_400), ("h", 3600), ("min", 60))
 
@@ -52,13 +54,7 @@ def shape(dimensions: Sequence[int | str | None] | None) -> str:
 
 def precision(options: Mapping[str, Any]) -> str:
     """What was asked for. A network's `summary.precision` says what its weights are."""
-    flags = {
-        "fp16": "reduce_fp32_to_fp16",
-        "bf16": "reduce_fp32_to_bf16",
-        "int8": "reduce_fp32_to_int8",
-        "hybrid": "hybrid_int8",
-    }
-    return "+".join(word for word, flag in flags.items() if options.get(flag)) or "float32"
+    return "+".join(each.name for each in PRECISIONS if options.get(each.option)) or "float32"
 
 
 def speedup(ratio: float | None) -> str:

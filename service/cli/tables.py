@@ -24,7 +24,13 @@ from service.wire.schemas import (
     Speed,
 )
 
-_DTYPE_STYLES = {"float32": "yellow", "float16": "green", "bfloat16": "blue", "int8": "magenta"}
+_DTYPE_STYLES = {
+    "float32": "yellow",
+    "float16": "green",
+    "bfloat16": "blue",
+    "int8": "magenta",
+    "int4": "cyan",
+}
 _REASONS_SHOWN = _LABELS_SHOWN = 5
 _VALUES_SHOWN = 200
 
@@ -93,6 +99,8 @@ def network_summary(network: Network) -> list[RenderableType]:
 
 
 def _task(info: TaskInfo) -> str:
+    if info.generates:
+        return f"{' and '.join(info.tasks)}, a context of {info.max_tokens:,} tokens"
     gives = ", ".join(info.labels[:_LABELS_SHOWN]) + ", ..." * (len(info.labels) > _LABELS_SHOWN)
     if not info.labels:
         gives = (
@@ -176,6 +184,7 @@ def comparison(found: Comparison) -> list[RenderableType]:
 
 
 def _candidate_table(tried: Sequence[Candidate], best: str, baseline: Baseline) -> Table:
+    has_kl = any(candidate.kl is not None for candidate in tried)
     has_scores = any(its.top1_agreement is not None for its in tried)
 
     def row(candidate: Candidate) -> list[Cell]:
@@ -185,7 +194,7 @@ def _candidate_table(tried: Sequence[Candidate], best: str, baseline: Baseline) 
             figures.milliseconds(candidate.latency_ms),
             figures.speedup(candidate.speedup),
             figures.MISSING if candidate.weight_bytes is None else figures.size(candidate.weight_bytes),
-            figures.error(candidate.relative_error),
+            figures.error(candidate.kl if has_kl else candidate.relative_error),
             figures.percent(candidate.top1_agreement) if has_scores else figures.cosine(candidate.cosine),
             plain("winner", "green") if is_best else plain(candidate.reason or "", "dim"),
         ]
@@ -196,7 +205,9 @@ def _candidate_table(tried: Sequence[Candidate], best: str, baseline: Baseline) 
     speed = figures.speedup(ms and 1)
     rows.insert(0, [plain("ONNX Runtime", "dim"), figures.milliseconds(ms), speed, "", "", "", note])
     measure = ">Top-1" if has_scores else ">Cosine"
-    return table(["Candidate", ">Latency", ">Speed", ">Weights", ">Error", measure, "~"], rows)
+    return table(
+        ["Candidate", ">Latency", ">Speed", ">Weights", ">KL" if has_kl else ">Error", measure, "~"], rows
+    )
 
 
 def _placement(layers: Sequence[LayerInfo]) -> Table:
@@ -264,6 +275,12 @@ def _weights(summary: Summary) -> str:
 def _accuracy(accuracy: Accuracy) -> str:
     if accuracy.samples == "none":
         return "not measured: there were no samples"
+    if found := accuracy.divergence:
+        limit = "" if accuracy.max_kl is None else f" (limit {accuracy.max_kl:g})"
+        return (
+            f"KL {figures.error(found.kl)}{limit} on {found.tokens:,} {accuracy.samples} tokens, "
+            f"top-1 agreement {figures.percent(found.top1_agreement)}, perplexity {found.perplexity_rise:+.1%}"
+        )
     measured = "not finite" if accuracy.relative_error is None else figures.error(accuracy.relative_error)
     limit = "" if accuracy.max_error is None else f" (limit {accuracy.max_error:g})"
     agreement = accuracy.top1_agreement

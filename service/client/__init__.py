@@ -278,6 +278,22 @@ class Client(TaskRoutes):
         headers = {"content-type": "application/json"}
         return _parse(document, self._call("POST", path, content=_as_json(body), headers=headers))
 
+    def _events(self, path: str, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        """Closing the iterator hangs up, which stops the work."""
+        how: dict[str, Any] = {"content": _as_json(body), "headers": {"content-type": "application/json"}}
+        with self._reaching(), self._http.stream("POST", path, **how) as reply:
+            _raise_for_error(reply)
+            rest = b""
+            for chunk in reply.iter_bytes():  # `iter_lines` would also split at a line separator in the text.
+                *events, rest = (rest + chunk).split(b"\n\n")
+                for data in (event.removeprefix(b"data: ") for event in events):
+                    if data == b"[DONE]":
+                        return
+                    if error := (event := orjson.loads(data)).get("error"):
+                        raise ClientError(error["message"], error["code"])
+                    yield event
+            raise _unexpected(reply)
+
     def _follow(self, job: Job, progress: Progress) -> Job:
         try:
             while job.status == "running":

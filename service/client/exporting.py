@@ -11,7 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from service.client.decoder_export import check_supported, trace_decoder
 from service.client.repositories import Repository, UnusableFolder
+from service.wire.folder_layout import is_decoder
 
 TOWERS = {"text_model.onnx": "text", "vision_model.onnx": "image"}
 """What --file calls the halves of a model such as CLIP."""
@@ -38,6 +40,7 @@ class _Recipe:
     method: str = "__call__"
 
 
+_DECODER = _Recipe("AutoModelForCausalLM", "logits", has_token_axis=True)
 _BY_ENDING = {
     "ForSequenceClassification": _Recipe("AutoModelForSequenceClassification", "logits"),
     "ForTokenClassification": _Recipe("AutoModelForTokenClassification", "logits", has_token_axis=True),
@@ -79,6 +82,10 @@ def export_model(
             folder.place, dtype=torch.float32, use_kernels=False, output_loading_info=True, **origin
         )
         recipe = _without_missing_weights(recipe, loading["missing_keys"])
+        if recipe is _DECODER:
+            model.set_attn_implementation("eager")
+            trace_decoder(torch, transformers, model, path, _OPSET, _check)
+            return path, {}
         model.config.use_cache = False
         if takes_texts:
             tokenizer = transformers.AutoTokenizer.from_pretrained(folder.place, **origin)
@@ -135,8 +142,11 @@ def _recipe(config: Any, steps: Collection[str], tower: str | None, *, takes_tex
             (found for ending, found in _BY_ENDING.items() if architecture.endswith(ending)), None
         ):
             return recipe
-        if architecture.endswith("LMHeadModel") or not architecture.endswith(_ENCODER_ENDINGS):
-            raise ValueError(f"it is a {architecture}, which is neither an encoder nor a classifier")
+        if is_decoder([architecture]):
+            check_supported(config)
+            return _DECODER
+        if not architecture.endswith(_ENCODER_ENDINGS):
+            raise ValueError(f"it is a {architecture}, which is not an encoder, a decoder or a classifier")
     if not takes_texts:
         return _Recipe("AutoModel", "pooler_output")
     loader = "AutoModelForTextEncoding" if config.is_encoder_decoder else "AutoModel"
@@ -205,7 +215,9 @@ def _check(path: Path, feed: Mapping[str, Any], expected: Any) -> None:
     import onnxruntime
 
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    [found] = session.run(None, {port.name: feed[port.name] for port in session.get_inputs()})
+    [found] = session.run(
+        [session.get_outputs()[0].name], {port.name: feed[port.name] for port in session.get_inputs()}
+    )
     error = np.linalg.norm(found - expected) / np.linalg.norm(expected)
     if not error <= _LARGEST_ERROR:
         raise ValueError(f"on other inputs the export differs from the model, by {error:.2g}")

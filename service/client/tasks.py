@@ -2,7 +2,7 @@
 
 import base64
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -37,13 +37,27 @@ class TaskRoutes(ABC):
     def embed_tokens(self, network: str | None, texts: str | Sequence[str], **fields: Any) -> Any:
         return self.run_task("embed_tokens", network, input=texts, **fields)
 
+    def chat(self, network: str | None, messages: str | Sequence[Mapping[str, Any]], **fields: Any) -> Any:
+        """A string is one message from the user. With `stream=True`, an iterator of OpenAI's chunks as dicts."""
+        given = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+        return self.run_task("chat", network, messages=given, **fields)
+
+    def complete(self, network: str | None, prompt: str | Sequence[str], **fields: Any) -> Any:
+        """With `stream=True`, as for `chat`."""
+        return self.run_task("complete", network, prompt=prompt, **fields)
+
     def run_task(self, name: str, network: str | None, **fields: Any) -> Any:
         """Any task, by its name. The reply has the route's fields as attributes."""
         [task] = (task for task in TASKS if task.name == name)
+        if fields.get("stream"):
+            return self._events(task.routes[0], {"model": network, **fields})
         return self._ask(task.routes[0], {"model": network, **fields}, reply_of(task.reply))
 
     @abstractmethod
     def _ask(self, path: str, body: dict[str, Any], document: type[Any]) -> Any: ...
+
+    @abstractmethod
+    def _events(self, path: str, body: dict[str, Any]) -> Iterator[dict[str, Any]]: ...
 
 
 def _as_input(given: Any) -> dict[str, Any]:

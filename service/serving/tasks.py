@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import partial
 from itertools import accumulate, pairwise
 from time import perf_counter_ns
@@ -12,6 +12,7 @@ import engine
 from engine.tasks.base import Answers, Reading
 from service.errors import over_limit
 from service.serving.calls import Call, Feed, Layers, Outcome
+from service.serving.generation import StepBatcher, generate
 from service.serving.reading import read_items
 from service.serving.scheduler import Scheduler
 from service.settings import Settings
@@ -30,6 +31,8 @@ class TaskCall:
     timeout_seconds: float | None = None
     echoed_bytes: int = 0
     """How much of the request its reply may repeat."""
+    on_step: Callable[[Sequence[Any]], None] | None = None
+    """For a decoder: gets the items after each of their steps, on the run's thread."""
 
 
 @dataclass(slots=True)
@@ -60,6 +63,7 @@ class TokenBatcher:
     """How many runs side by side a bulk request may have. If they are fewer than the threads, each gets several."""
     max_windows: int
     max_output_bytes: int
+    for_decoders: StepBatcher
 
     @classmethod
     def of(cls, settings: Settings, threads: int, *, on_device: bool = False) -> Self:
@@ -70,6 +74,9 @@ class TokenBatcher:
             min(threads, settings.max_runs),
             _WINDOWS_PER_TEXT * settings.max_texts,
             settings.max_output_bytes,
+            StepBatcher(
+                settings.max_batch_rows, settings.max_batch_tokens or usual, settings.max_output_bytes
+            ),
         )
 
     def cut(self, network: engine.Network, items: Sequence[engine.Item]) -> tuple[list[list[int]], bool]:
@@ -118,6 +125,13 @@ async def run_task(
     info, reading = network.encoder.info, call.read(network.encoder)
     items = await read_items(reading, deadline, batcher.max_windows)
     input_ns = perf_counter_ns() - started_ns
+    if network.generator:
+        sequences = [item for item in items if isinstance(item, engine.Completion)]
+        done = await generate(
+            scheduler, sequences, batcher.for_decoders, call.on_step, accepted_ns + input_ns, deadline
+        )
+        own = {each.name: getattr(done, each.name) for each in fields(done)}
+        return TaskOutcome(**own, answers=Answers(info, items, {}, done.warnings), input_ns=input_ns)
 
     pieces, is_streamed = batcher.cut(network, items)
     at_once, wanted = (

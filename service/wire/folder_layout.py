@@ -16,11 +16,17 @@ SENTENCE_FILES = tuple(
 
 _USUAL_MODELS = ("onnx/model.onnx", "model.onnx")
 _ENCODER_FILES = (TOKENIZER, "tokenizer_config.json", "config.json", PREPROCESSOR, *SENTENCE_FILES)
+_DECODER_FILES = ("generation_config.json", "chat_template.jinja")
 _PIPELINE_FILES = (MODULES, "config_sentence_transformers.json")
 _STEP_FILES = ("config.json", "model.safetensors")
 _OLDER_TOKENIZERS = ("vocab.txt", "vocab.json", "sentencepiece.bpe.model", "spiece.model", "tokenizer.model")
 _TOKENIZER_EXTRAS = ("merges.txt", "special_tokens_map.json", "added_tokens.json", "tokenizer_config.json")
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
+
+
+def is_decoder(architectures: object) -> bool:
+    endings = ("ForCausalLM", "LMHeadModel")
+    return isinstance(architectures, list) and any(str(name).endswith(endings) for name in architectures)
 
 
 class Layout(ABC):
@@ -81,7 +87,10 @@ class Layout(ABC):
     def encoder_files(self, model: str | None) -> dict[str, str]:
         """Paths, by the names under which an upload has them."""
         homes = (self.encoder, "", str(PurePosixPath(model or "").parent))
-        return {each: path for each in _ENCODER_FILES if (path := self.first(each, *homes))}
+        config = self.json(self.first("config.json", *homes))
+        generates = isinstance(config, dict) and is_decoder(config.get("architectures")) and not self.steps
+        names = _ENCODER_FILES + _DECODER_FILES * generates
+        return {each: path for each in names if (path := self.first(each, *homes))}
 
     @property
     def pipeline_files(self) -> dict[str, str]:

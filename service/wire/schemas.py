@@ -117,6 +117,7 @@ class Budget(Schema):
     max_error: float | None = None
     min_cosine: float | None = None
     min_top1_agreement: float | None = None
+    max_kl: float | None = None
 
 
 class Baseline(Schema):
@@ -142,6 +143,9 @@ class Candidate(Schema):
     relative_error: float | None = None
     cosine: float | None = None
     top1_agreement: float | None = None
+    kl: float | None = None
+    """A decoder's mean KL divergence from the original."""
+    perplexity_rise: float | None = None
     fits: bool
     """Whether it is within the budget."""
     reason: str | None

@@ -19,7 +19,7 @@ def timing(ms, pattern=STEADY):
 
 def trial(label, error, timed, weight_bytes=100, reason=None):
     accuracy, summary = (
-        SimpleNamespace(relative_error=error),
+        SimpleNamespace(divergence=None, relative_error=error),
         SimpleNamespace(weight_bytes_after=weight_bytes),
     )
     description = SimpleNamespace(accuracy=accuracy, summary=summary)
@@ -78,6 +78,7 @@ def test_when_nothing_fits_the_most_accurate_is_kept_and_that_is_said():
 )
 def test_what_is_over_the_budget(error, cosine, agreement, budget, excess):
     accuracy = SimpleNamespace(
+        divergence=None,
         relative_error=error,
         cosine=cosine,
         top1_agreement=agreement,

@@ -7,15 +7,25 @@ from dataclasses import replace
 import numpy as np
 
 from engine.backends.base import snake_case
-from engine.backends.cpu_acc import control_flow, images, int8_conv, own_quantization, products, recurrent
+from engine.backends.cpu_acc import (
+    control_flow,
+    decoding,
+    images,
+    int8_conv,
+    own_quantization,
+    products,
+    recurrent,
+)
 from engine.backends.cpu_acc._native import DType, Unary
 from engine.backends.cpu_acc.steps import Refusal, Rule, Step, constant_input, filled, require
 from engine.ir import dtypes, traits
 from engine.ir.dtypes import FLOATS
+from engine.ir.formats.blocks import TIED_TABLE
 from engine.ir.formats.exact import INT4_WEIGHTS
 from engine.ir.graph import Graph, Layer, Opaque
 
 _INDICES = frozenset({"int64", "int32"})
+_FORMAT_RULES = own_quantization.FORMAT_RULES | decoding.FORMAT_RULES
 _ACTIVATION_DEFAULTS = {"HardSigmoid": (0.2, 0.5), "LeakyRelu": (0.01, 0.0)}
 
 
@@ -36,7 +46,7 @@ def translate(layer: Layer, graph: Graph) -> Step:
     for name, value in layer.attributes.items():
         is_read = not isinstance(value, Opaque) or (name == "activations" and layer.kind in traits.RECURRENT)
         require(is_read, f'its {layer.op} cannot take this "{name}"')
-    return own_quantization.FORMAT_RULES.get(layer.weight_format, RULES[layer.kind])(layer, graph)
+    return _FORMAT_RULES.get(layer.weight_format, RULES[layer.kind])(layer, graph)
 
 
 def _direct(**defaults: int | None) -> Rule:
@@ -123,7 +133,10 @@ def _conv(layer: Layer, graph: Graph) -> Step:
 
 
 def _gather(layer: Layer, graph: Graph) -> Step:
+    if head := decoding.tied_head(layer, graph):
+        return decoding.lookup_in(translate(head, graph), layer)
     if layer.weight_format:
+        require(layer.weight_format != TIED_TABLE.name, "its table is stored only in its head's panels")
         return Step("gather_int8", layer.inputs)
     return _direct(axis=0)(layer, graph)
 
@@ -165,6 +178,7 @@ _reduction = _direct(axes=None, keepdims=1, noop_with_empty_axes=0)
 RULES: dict[str, Rule] = {
     **{kind: _only(FLOATS, rule) for kind, rule in products.RULES.items()},
     **control_flow.RULES,
+    **decoding.RULES,
     **recurrent.RULES,
     **images.RULES,
     **own_quantization.RULES,

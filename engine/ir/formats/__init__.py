@@ -2,6 +2,7 @@
 
 from engine.ir.dtypes import BFLOAT16, FLOAT16
 from engine.ir.formats.base import QuantizedFormat, WeightFormat
+from engine.ir.formats.blocks import INT4_BLOCKS, INT8_BLOCKS, TIED_TABLE
 from engine.ir.formats.exact import INT4_WEIGHTS, INT8_WEIGHTS, OWN_FILTERS, OWN_MATRIX
 from engine.ir.formats.int8 import HYBRID_INT8
 from engine.ir.formats.int8_filters import INT8_FILTERS
@@ -34,5 +35,8 @@ QUANTIZED_FORMATS: dict[str, QuantizedFormat] = {
         INT8_WEIGHTS,
         OWN_FILTERS,
         OWN_MATRIX,
+        INT4_BLOCKS,
+        INT8_BLOCKS,
+        TIED_TABLE,
     )
 }

@@ -74,6 +74,10 @@ class QuantizedFormat(WeightFormat, ABC):
         """For a format that encodes these float32 weights better once it has seen what they multiply."""
         return None
 
+    def exported(self, parts: Parts, attributes: Attributes) -> tuple[Parts, Attributes] | None:
+        """Other arrays and attributes for `write`, if ONNX wants another layout."""
+        return None
+
     @abstractmethod
     def encode(self, weights: Array, attributes: Attributes) -> Parts: ...
 

@@ -37,22 +37,34 @@ class Moments:
         self._sum_up()
         return bool(np.isfinite(self._products).all() and self._products.any())
 
-    def round(self, weights: Array, multipliers: Array) -> Array:
-        """Whole steps within 127 for weights of [groups * depth, columns], whose rows are times `multipliers`.
+    def round(
+        self,
+        weights: Array,
+        multipliers: Array,
+        limits: tuple[int, int] = (-127, 127),
+        scales: Array | None = None,
+    ) -> Array:
+        """Whole steps for weights of [groups * depth, columns], whose rows are times `multipliers`.
+
+        The weights are given in steps. Where a column's steps differ in size, `scales` has each weight's.
 
         Each weight's rounding error is passed on to the weights of correlated channels that are still to be
         rounded (GPTQ), so that the errors cancel in the product.
         """
         order, feedback = self._feedback(multipliers)
         exact = np.take_along_axis(self._in_blocks(weights), order[..., None], axis=1)
-        steps, errors = np.empty_like(exact), np.empty_like(exact)
+        steps, errors, sizes = np.empty_like(exact), np.empty_like(exact), np.ones_like(exact[..., :1])
+        if scales is not None:
+            sizes = np.take_along_axis(self._in_blocks(scales.astype(exact.dtype)), order[..., None], axis=1)
+        inverses = np.divide(1, sizes, out=np.zeros_like(sizes), where=sizes != 0)
         for first in range(0, self._size, _STRIDE):
             end = min(first + _STRIDE, self._size)
-            wanted = exact[:, first:end] + feedback[:, first:end, :first] @ errors[:, :first]
+            earlier = feedback[:, first:end, :first] @ errors[:, :first]
+            wanted = exact[:, first:end] + earlier * inverses[:, first:end]
             for k in range(first, end):
                 recent = feedback[:, k : k + 1, first:k] @ errors[:, first:k]
-                np.rint(wanted[:, k - first] + recent[:, 0]).clip(-127, 127, out=steps[:, k])
-                np.subtract(exact[:, k], steps[:, k], out=errors[:, k])
+                np.rint(wanted[:, k - first] + recent[:, 0] * inverses[:, k]).clip(*limits, out=steps[:, k])
+                np.multiply(exact[:, k] - steps[:, k], sizes[:, k], out=errors[:, k])
         return self._from_blocks(np.take_along_axis(steps, np.argsort(order)[..., None], axis=1))
 
     def _feedback(self, multipliers: Array) -> tuple[Array, Array]:

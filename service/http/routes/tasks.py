@@ -2,7 +2,7 @@
 
 import base64
 import uuid
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, TypeVar
 
@@ -15,9 +15,12 @@ from engine.precisions import PRECISIONS
 from engine.tasks import TASKS
 from engine.tasks.base import Answers, Limits, Reading, Task, TaskRequest
 from engine.tasks.embedding import EMBED, EmbeddingsRequest
+from engine.tasks.generation import Replies
+from engine.tasks.generation_schemas import GenerationRequest
 from engine.tasks.reranking import cohere_meta
 from service.errors import NotFound, StoreUnavailable, over_limit, quoted
 from service.http.dialects import COHERE_EMBED, DIALECTS
+from service.http.events import Emit, EventStream
 from service.http.exchange import CurrentExchange, CurrentService, Exchange
 from service.http.openapi import json_body
 from service.http.replies import JSON, PROBLEMS, BytesReply, errors
@@ -92,6 +95,37 @@ async def answer(
     adjust: Callable[[Encoder], Request] | None = None,
 ) -> Response:
     """`encode` makes a dialect's own reply. `adjust` completes the request from what the network says."""
+    return BytesReply(await _run(exchange, task, request, encode, body, adjust), JSON.encode())
+
+
+def _streamed(exchange: Exchange, task: Task[Any], request: GenerationRequest) -> Response:
+    replies = Replies(request)
+
+    async def work(emit: Emit) -> None:
+        def emit_news(sequences: Sequence[Any]) -> None:
+            for chunk in replies.chunks(sequences):
+                emit(dump_json(chunk | {"model": request.model or exchange.model or exchange.network_id}))
+
+        def last_chunk(answers: Answers) -> dict[str, Any]:
+            emit_news(answers.items)
+            return replies.whole(answers.items)
+
+        last = await _run(exchange, task, request, last_chunk, on_step=emit_news)
+        if request.stream_options.include_usage or request.layers:
+            emit(last)
+
+    return EventStream(exchange, work)
+
+
+async def _run(
+    exchange: Exchange,
+    task: Task[Request],
+    request: Request,
+    encode: Callable[[Answers], Any] | None,
+    body: bytes = b"",
+    adjust: Callable[[Encoder], Request] | None = None,
+    on_step: Callable[[Sequence[Any]], None] | None = None,
+) -> bytes:
     settings = exchange.service.settings
     limits = Limits(settings.max_texts, settings.max_images, settings.max_image_pixels)
     record = await resolve(exchange, request.model, task, request.takes)
@@ -117,22 +151,26 @@ async def answer(
         own = encode(answers) if encode else task.finish(request, answers)
         if not (isinstance(own, dict) or request.layers):
             return dump_json(own)
-        document = (own if isinstance(own, dict) else {"result": own}) | {
+        own = own if isinstance(own, dict) else {"result": own}
+        document = own | {
             "model": request.model or exchange.model,
             "network_id": record.network_id,
-            "usage": {"prompt_tokens": (tokens := answers.tokens), "total_tokens": tokens},
+            "usage": own.get("usage")
+            or {"prompt_tokens": (tokens := answers.tokens), "total_tokens": tokens},
             "timing": outcome.timing(),
             "warnings": answers.warnings,
         }
         return dump_json(document | {"layers": outcome.layers.brief_json} if request.layers else document)
 
-    call = TaskCall(read, request.timeout_ms and request.timeout_ms / 1000, echoed_bytes=len(body))
-    return BytesReply(await exchange.service.inference.run_task(record, call, reply), JSON.encode())
+    call = TaskCall(read, request.timeout_ms and request.timeout_ms / 1000, len(body), on_step)
+    return await exchange.service.inference.run_task(record, call, reply)
 
 
 def _add_routes(task: Task[Any]) -> None:
     async def run(exchange: CurrentExchange) -> Response:
         request, body = await read_request(exchange, task.request)
+        if isinstance(request, GenerationRequest) and request.stream:
+            return _streamed(exchange, task, request)
         return await answer(exchange, task, request, body=body if request.takes == "text" else b"")
 
     for path in task.routes:

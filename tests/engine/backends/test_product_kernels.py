@@ -13,6 +13,7 @@ from engine.backends.cpu_acc import ISA_VARIABLE, _native, kernels
 from tests.engine.models import BF16, Model, distance, literal, normal, only
 
 HYBRID = {"hybrid_int8": True}
+INT4 = {"reduce_fp32_to_int4": True}
 FLAGS = {
     "amx": "amx_bf16",
     "avx512bf16": "avx512_bf16",
@@ -133,7 +134,7 @@ def test_a_set_that_fails_its_self_check_is_logged_shown_and_not_used(pretend, c
     assert kernels.choose_kernel("bf16", "bfloat16").isa == "wide"
 
 
-@pytest.mark.parametrize(("precision", "name"), [(BF16, "bf16"), (HYBRID, "hybrid")])
+@pytest.mark.parametrize(("precision", "name"), [(BF16, "bf16"), (HYBRID, "hybrid"), (INT4, "int4_blocks")])
 def test_a_row_has_the_same_bits_in_a_tile_of_any_height(product_isa, precision, name):
     proto, x = product(131, 87), normal(67, 131)
     network = on("CpuAcc", proto, precision)
@@ -146,7 +147,7 @@ def test_a_row_has_the_same_bits_in_a_tile_of_any_height(product_isa, precision,
         np.testing.assert_array_equal(only(network.run({"x": x[-rows:]})), only(whole)[-rows:])
 
 
-@pytest.mark.parametrize("precision", [BF16, HYBRID])
+@pytest.mark.parametrize("precision", [BF16, HYBRID, INT4])
 def test_a_row_that_is_not_finite_spoils_no_other(product_isa, precision):
     network, x = on("CpuAcc", product(33, 20), precision), normal(9, 33)
     expected = only(network.run({"x": x}))

@@ -132,6 +132,34 @@ struct Head {
     int64_t out_stride = 0;
 };
 
+// A cache is in pages of kPageTokens. In a page, one head is its keys and then its values:
+//     | keys as [depth, token] | values as [token, depth up to a multiple of 16] |
+// So the scores of a page's keys fill whole vectors, and nothing is summed across lanes.
+constexpr int64_t kPageTokens = 64;
+// Softmax is always taken over spans of this many pages, which are then merged in order. So threads can
+// share one long text, and a query's bits are the same however its text was cut up or batched.
+constexpr int64_t kSpanPages = 4, kSpanTokens = kSpanPages * kPageTokens;
+constexpr int kMostCachedQueries = 6;
+
+// Some queries against one span of one head's cache.
+struct CachedSpan {
+    const char* pages[kSpanPages] = {};  // The head's place in each page that a query sees.
+    DType dtype = DType::Float32;
+    int64_t depth = 0, width = 0;  // `width` is the depth with its padding.
+    float scale = 1;
+    int queries = 0;
+    const float* query[kMostCachedQueries] = {};
+    // Each sees the keys from `first` to before `end`, counted within the span.
+    int64_t first[kMostCachedQueries] = {}, end[kMostCachedQueries] = {};
+    bool is_cold = false;  // Whether its pages are worth prefetching.
+};
+
+// What one query has gathered: the largest score, the sum of the weights, and `width` weighted sums.
+struct Gathered {
+    float peak, total;
+    float* mixed;
+};
+
 // One line of a depthwise convolution over float32 pixels: out = clamp(sums + bias).
 struct DepthwiseLine {
     const float* const* lines = nullptr;  // For each of the kernel's rows. Null stands for padding.
@@ -171,6 +199,11 @@ struct Kernels {
     void (*layer_norm)(const float* in, const float* scale, const float* bias, float epsilon, float* out,
                        int64_t count);
     void (*softmax)(const float* in, float* out, int64_t count);
+    void (*rms_norm)(const float* in, const float* scale, float epsilon, float* out, int64_t count);
+    // Turns each pair of values that are `half` apart. The two arrays may not be the same.
+    void (*rotate)(const float* in, const float* cosines, const float* sines, float* out, int64_t half);
+    // Fills in one Gathered for each query.
+    void (*attend_cached)(const CachedSpan& span, Gathered* out);
     KeySpan (*key_span)(const float* mask, int64_t keys);
     // Computes one of `pieces` shares of the queries. ops/attention.h gives the size of the scratch.
     bool (*attend)(const Head& head, int64_t piece, int64_t pieces, float* scratch);

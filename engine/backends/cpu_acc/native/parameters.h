@@ -18,7 +18,7 @@ inline constexpr std::string_view kParameterNames[] = {
     "output_padding", "padding", "pads", "perm", "query_order", "reflects", "round_through", "rounding",
     "scale", "scan_input_axes", "scan_input_directions", "scan_output_axes", "scan_output_directions",
     "split", "spread", "stacked", "start", "starts", "steps", "strides", "transposed", "upper", "value_order",
-    "wanted", "widens_from", "zeroes_nan",
+    "wanted", "widens_from", "window", "zeroes_nan",
 };
 // clang-format on
 

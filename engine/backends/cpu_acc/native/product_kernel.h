@@ -22,6 +22,8 @@ constexpr int kConvTileRows = 6, kConvTileColumns = 64;
 
 constexpr int kByteBlock = 32;  // The values of K that products/short_sums.h adds in 16 bits.
 
+constexpr int kScaledBlock = 32;  // Those that share a scale in products/scaled_blocks.h.
+
 struct ByteOutput;
 
 // The columns of one panel, as the model gave them. Strides are in elements.
@@ -74,6 +76,8 @@ struct ProductKernel {
     bool reads_windows = false;
     // Its sums are exact only while the int8 weights of depths 0 and 1, 2 and 3 and so on total at most this.
     int largest_pair = 256;
+    // Whether its rows, and the start of its panels, hold a scale for each kScaledBlock values of K.
+    bool scales_blocks = false;
 
     int64_t (*panel_bytes)(int64_t depth);
     void (*pack)(const Weights& weights, void* panel);
@@ -95,6 +99,9 @@ struct ProductKernel {
 
     // Optional, where widening costs each tile much. Writes one panel as the float32 kernel packs it.
     void (*widen_panel)(const Product& product, int64_t panel, float* out) = nullptr;
+
+    // Optional. One column's weights in float32, so that a table can share the panels of a product.
+    void (*read_column)(const char* panel, int64_t depth, int column, float* out) = nullptr;
 
     // Optional. One of the four rows of Winograd's transformed 3x3 filters, as four float32 panels.
     void (*winograd_filters)(const char* panel, int64_t channels, int row, float* out) = nullptr;

@@ -48,6 +48,7 @@ class Trial {
         product_.out_stride = columns;
         pack(kernel);
         if (kernel.widen_panel) scale_blocks();
+        if (kernel.scales_blocks) scale_panels();
 
         const int64_t lines = divide_up(kernel.row_bytes(depth), sizeof(CacheLine));
         rows_.resize((rows + kMostTileRows) * lines);
@@ -55,13 +56,15 @@ class Trial {
         product_.row_stride = lines * sizeof(CacheLine) / 4;
         for (int64_t row = 0; row < rows; ++row) {
             // Each row reaches both ends of its range, so that its scale is exactly 1.
-            const bool asymmetric = row % 2 && form != Form::Windows;
+            const bool asymmetric = row % 2 && form != Form::Windows && !kernel.scales_blocks;
             const int low = asymmetric ? -30 - int(row % 100) : -127, high = asymmetric ? low + 255 : 127;
             for (int64_t k = 0; k < depth; ++k)
                 values_.push_back(float(form == Form::Peaked ? draw(41) - 20 : low + draw(high - low)));
             float* values = &values_[row * depth];
             values[row % depth] = float(low);
             values[(row + 5) % depth] = float(high);
+            for (int64_t k = 0; kernel.scales_blocks && k < depth; ++k)
+                values[k] = (k % kScaledBlock ? values[k] : 127) * float(1 + (row + k / kScaledBlock) % 2);
             if (form == Form::Windows) {
                 write_window(values, row);
             } else if (kernel.quantize_row) {
@@ -165,7 +168,30 @@ class Trial {
         return true;
     }
 
+    bool reads_columns() const {
+        std::vector<float> found(depth_);
+        for (int column = 0; column < kPanelWidth; ++column) {
+            product_.kernel->read_column(panels_[0].bytes, depth_, column, found.data());
+            for (int64_t k = 0; k < depth_; ++k)
+                if (found[k] != weights_[k * columns_ + column]) return false;
+        }
+        return true;
+    }
+
   private:
+    // Doubles some of the float16 scales at the start of each panel.
+    void scale_panels() {
+        constexpr uint16_t kTwo = 0x4000;
+        for (int64_t k = 0; k < depth_; ++k)
+            for (int64_t column = k / kScaledBlock; column < columns_; column += 3) {
+                char* panel =
+                    reinterpret_cast<char*>(panels_.data()) + column / kPanelWidth * product_.panel_bytes;
+                reinterpret_cast<uint16_t*>(panel)[k / kScaledBlock * kPanelWidth + column % kPanelWidth] =
+                    kTwo;
+                weights_[k * columns_ + column] *= 2;
+            }
+    }
+
     // The panels keep the integers, and `weights_` become what those stand for.
     void scale_blocks() {
         constexpr int64_t kBlock = 32, kEntry = 2 * kPanelWidth;
@@ -290,6 +316,7 @@ bool multiplies_exactly(const Kernels& kernels, const ProductKernel& kernel) {
                     (kernel.multiply_panel && !trial.gives(sums, rows, columns)))
                     return false;
         if (!trial.gives(sums, most_rows, panels * kPanelWidth)) return false;
+        if (kernel.read_column && !trial.reads_columns()) return false;
         if (!kernel.quantize_row) break;
     }
     if (!kernel.reads_windows) return true;

@@ -44,6 +44,8 @@ void exercise_rows(const Kernels& kernels, Floats& results) {
         kernels.pool({largest, 2, DType::Float32, in.data(), offsets, 2, kCount, 1, 0, out.data()}), keep();
     kernels.layer_norm(in.data(), &in[1], &in[2], 1e-5f, out.data(), kCount), keep();
     kernels.softmax(in.data(), out.data(), kCount), keep();
+    kernels.rms_norm(in.data(), &in[1], 1e-5f, out.data(), kCount), keep();
+    kernels.rotate(in.data(), &in[1], &in[2], out.data(), kCount / 2), keep();
     results.push_back(kernels.sum(in.data(), kCount));
     kernels.to_grid(in.data(), {0.125f, -9}, 3, out.data(), kCount), keep();
     const Grid grids[] = {{0.25f, -3}, {0, 0}, {0.5f, -99}};
@@ -135,6 +137,26 @@ void exercise_attention(const Kernels& kernels, Floats& results) {
     }
 }
 
+void exercise_cache(const Kernels& kernels, Floats& results) {
+    constexpr int64_t kDepth = 5, kWidth = 80, kPage = kPageTokens * (kDepth + kWidth);
+    const Floats values = pattern(kPage);
+    Floats page(kPage), mixed(kMostCachedQueries * kWidth);
+    for (const DType dtype : kFloatTypes) {
+        kernels.narrow(dtype, values.data(), page.data(), kPage);
+        const char* bytes = reinterpret_cast<const char*>(page.data());
+        CachedSpan span{{bytes, bytes}, dtype, kDepth, kWidth, 0.125f};
+        Gathered out[kMostCachedQueries];
+        for (int r = 0; r < kMostCachedQueries; ++r) {
+            span.query[r] = &values[r], span.first[r] = 58 + r, span.end[r] = 64 + r, span.queries = r + 1;
+            out[r].mixed = &mixed[r * kWidth];
+            kernels.attend_cached(span, out);
+            append(results, {out[r].peak, out[r].total});
+            for (int64_t index = 0; index < span.queries * kWidth; ++index)
+                results.push_back(mixed[index] / out[index / kWidth].total);
+        }
+    }
+}
+
 }  // namespace
 
 std::vector<float> exercise(const Kernels& kernels) {
@@ -143,6 +165,7 @@ std::vector<float> exercise(const Kernels& kernels) {
     exercise_windows(kernels, results);
     exercise_epilogues(kernels, results);
     exercise_attention(kernels, results);
+    exercise_cache(kernels, results);
     return results;
 }
 

@@ -42,6 +42,18 @@ void layer_norm(Call& call) {
     }));
 }
 
+// Over each run that is as long as the scale.
+void rms_norm(Call& call) {
+    const Tensor &input = call.input(0), scale = as_float32(call, call.input(1));
+    const int64_t length = scale.size();
+    REQUIRE(input.rank() > 0 && length > 0 && input.shape.back() % length == 0,
+            "a scale of shape " + describe(scale.shape) + " does not suit " + describe(input.shape));
+    const float epsilon = call.number("epsilon");
+    call.set_output(map_rows(call, input, length, [&](const float* in, float* out) {
+        call.kernels.rms_norm(in, scale.as<float>(), epsilon, out, length);
+    }));
+}
+
 void log_softmax_row(const float* in, float* out, int64_t length) {
     const float peak = *std::max_element(in, in + length);
     double total = 0;
@@ -74,6 +86,7 @@ OperatorTable normalization_operators() {
     return {
         {"layer_norm", {layer_norm}},
         {"log_softmax", {softmax<true>, true}},
+        {"rms_norm", {rms_norm}},
         {"softmax", {softmax<false>, true}},
     };
 }

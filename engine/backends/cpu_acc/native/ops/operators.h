@@ -11,6 +11,7 @@ OperatorTable byte_pooling_operators();
 OperatorTable channel_operators();
 OperatorTable control_flow_operators();
 OperatorTable convolution_operators();
+OperatorTable decoding_operators();
 OperatorTable elementwise_operators();
 OperatorTable gather_operators();
 OperatorTable matrix_operators();
@@ -37,6 +38,7 @@ constexpr OperatorTable (*kOperatorFamilies[])() = {
     resize_operators,       transposed_convolution_operators,
     shape_operators,        control_flow_operators,
     random_operators,       recurrent_operators,
+    decoding_operators,
 };
 
 }  // namespace narrowcast

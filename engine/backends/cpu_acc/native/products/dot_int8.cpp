@@ -2,6 +2,7 @@
 // SDOT. x86 takes the row's bytes as unsigned, and Arm as signed.
 #include "products/conv_tiles.h"
 #include "products/narrow_rows.h"
+#include "products/scaled_blocks.h"
 
 namespace narrowcast {
 namespace {
@@ -26,7 +27,21 @@ struct Quads : ByteLayout<RowByte, 4, 4>, WordLine<4> {
     }
 };
 
-constexpr ProductKernel kKernels[] = {with_conv_tiles<Quads>(with_word_tiles<Quads>(Quads::record()))};
+// In blocks, it is the weights that x86 takes as unsigned.
+struct BlockQuads : WidenedBytes {
+    static constexpr int kOffset = __is_same(RowByte, uint8_t) ? 128 : 0;
+    static ALWAYS_INLINE void add(Ints quad, Ints weights, Ints& sum) {
+        Bits bits = Bits(sum);
+        Quads::add(weights, quad, bits);
+        sum = Ints(bits);
+    }
+};
+
+constexpr ProductKernel kKernels[] = {
+    with_conv_tiles<Quads>(with_word_tiles<Quads>(Quads::record())),
+    scaled_blocks<4, BlockQuads>(),
+    scaled_blocks<8, BlockQuads>(),
+};
 
 }  // namespace
 

@@ -2,6 +2,7 @@
 // product_kernel.h draws a product, and tiles.h has the loop that most kernels share: read those first.
 #include "products/blocks.h"
 #include "products/byte_windows.h"
+#include "products/scaled_blocks.h"
 #include "products/split_bytes.h"
 #include "products/widening.h"
 
@@ -21,6 +22,8 @@ constexpr ProductKernel kKernels[] = {
     kWidenedWindows,
     block_weights<4>("int4_weights"),
     block_weights<8>("int8_weights"),
+    scaled_blocks<4, NibbleProducts>(),
+    scaled_blocks<8, ByteProducts>(),
 #if defined(__AVX2__)
     kPairedWindows,
 #endif

@@ -78,6 +78,12 @@ void winograd_filters(const char* panel, int64_t channels, int row, float* out) 
 }
 
 template <class Dot>
+void read_column(const char* panel, int64_t depth, int column, float* out) {
+    for (int64_t k = 0; k < depth; ++k)
+        out[k] = Vec(Dot::read(panel + k * Dot::kLineBytes, column / kLanes))[column % kLanes];
+}
+
+template <class Dot>
 constexpr ProductKernel widening(const char* format, DType weights) {
     return with_word_tiles<Dot>({
         .format = format,
@@ -85,6 +91,7 @@ constexpr ProductKernel widening(const char* format, DType weights) {
         .panel_bytes = Dot::panel_bytes,
         .pack = Dot::pack,
         .row_bytes = [](int64_t depth) { return 4 * depth; },
+        .read_column = read_column<Dot>,
         .winograd_filters = winograd_filters<Dot>,
     });
 }

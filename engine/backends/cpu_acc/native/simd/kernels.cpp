@@ -1,6 +1,7 @@
 // Compiled once for each width of vector, with KERNEL_TABLE naming the result.
 #include "simd/attention.h"
 #include "simd/bytes.h"
+#include "simd/decoding.h"
 #include "simd/depthwise.h"
 #include "simd/finish.h"
 #include "simd/grids.h"
@@ -23,6 +24,9 @@ extern const Kernels KERNEL_TABLE = {
     .sum = sum,
     .layer_norm = layer_norm,
     .softmax = softmax,
+    .rms_norm = rms_norm,
+    .rotate = rotate,
+    .attend_cached = attend_cached,
     .key_span = key_span,
     .attend = attend,
     .transpose_to_panel = transpose_to_panel,
