@@ -111,7 +111,7 @@ class _Tracer:
                 is_same = dtypes.is_floating(becomes) or (was != FLOAT32 and becomes != "bool")
                 return Row(x.tensor, x.places, x.signs) if is_same else None
             case "Neg", [Row()]:
-                return replace(x, signs=-x.signs)
+                return Row(x.tensor, x.places, -x.signs)
             case "Concat", _ if all(isinstance(value, Row) for value in values):
                 return writer.joined(values, layer.attributes["axis"])
             case "Gather", [np.ndarray(ndim=2), Row() as index] if index.places.size == 1:
