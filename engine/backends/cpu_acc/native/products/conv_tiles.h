@@ -63,9 +63,13 @@ class ConvTiles {
         };
         const auto* residual = static_cast<const float*>(product.residual);
         auto* floats = output.keeps_floats ? static_cast<float*>(product.out) : nullptr;
-        if (residual) for_tile<kMR, kNV>(TILE_BODY(r, v) { __builtin_prefetch(residual + place(r, v)); });
+        // A shallow tile is over before its own lines could arrive, so it asks for those of a later one.
+        const auto later = [&](int r, int v) {
+            return origin + (r + 2 * kConvTileRows) * stride + v * kLanes;
+        };
+        if (residual) for_tile<kMR, kNV>(TILE_BODY(r, v) { __builtin_prefetch(residual + later(r, v)); });
         if (floats && floats != residual)
-            for_tile<kMR, kNV>(TILE_BODY(r, v) { __builtin_prefetch(floats + place(r, v), 1); });
+            for_tile<kMR, kNV>(TILE_BODY(r, v) { __builtin_prefetch(floats + later(r, v), 1); });
 
         Bits sums[kMR][kNV];
         WordTiles<Dot>::template accumulate<2>(product, tile, sums, [&](int) { return product.zero_point; });
