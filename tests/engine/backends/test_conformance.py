@@ -29,6 +29,7 @@ STORAGE_PRECISIONS = [half | {"scope": scope} for half in (FP16, BF16) for scope
 EXTRA_PRECISIONS = {
     "Conv": STORAGE_PRECISIONS,
     "FullyConnected": [*STORAGE_PRECISIONS, {"hybrid_int8": True}, FP16 | {"hybrid_int8": True}],
+    "ConvTranspose": STORAGE_PRECISIONS[1::2],
     "Gather": STORAGE_PRECISIONS[1::2],
 }
 RIVALS = [

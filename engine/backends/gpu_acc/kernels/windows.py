@@ -76,7 +76,7 @@ def fused_conv(
 def _conv_transpose(call: Call, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
     given, spatial = call.attributes, weights.ndim - 2
     window, extra = Window.of(given, weights.shape[2:]), given.get("output_padding", [0] * spatial)
-    x, weights = channels_last(x), channels_last(weights)
+    x, weights = channels_last(x), channels_last(weights.to(x.dtype))
     whole = torch.convolution(
         x, weights, bias, window.strides, [0] * spatial, window.dilations, True, extra, given.get("group", 1)
     )
