@@ -111,6 +111,21 @@ def log_spectra(graph: Graph, half: str) -> Findings:
     return upstream(graph, seeds, _is_linear_or_cheap)
 
 
+def power_spectra(graph: Graph, half: str) -> Findings:
+    """The same holds without a logarithm, for real² + imaginary²: later weights may magnify the quiet bands."""
+
+    def is_square(tensor: str) -> bool:
+        layer = graph.producers.get(tensor)
+        return layer is not None and layer.kind in ("Mul", "Pow") and _takes_magnitude(layer)
+
+    seeds = [
+        (layer.outputs[0], f'it computes the spectrum "{layer.name}", whose quiet parts rounding would drown')
+        for layer in graph.layers
+        if layer.kind == "Add" and all(map(is_square, layer.inputs))
+    ]
+    return upstream(graph, seeds, _is_linear_or_cheap)
+
+
 def _is_linear_or_cheap(layer: Layer, graph: Graph) -> bool:
     linear = layer.kind in (FULLY_CONNECTED, "Conv", "DFT", "MatMul", "STFT")
     return linear or (is_cheap(layer, graph) and layer.kind not in ("Clip", "Relu", "Exp"))
@@ -160,6 +175,7 @@ GUARD_RULES = (
     divisors,
     large_offsets,
     log_spectra,
+    power_spectra,
     loop_states,
     random_numbers,
     quantized_layers,

@@ -96,3 +96,13 @@ def test_weights_that_arrived_in_four_bits_stay_so_when_their_data_is_widened():
     network = optimize(model, Options(**FP16), [feed])
     assert [(layer.dtype, layer.weight_dtype) for layer in network.layers] == [("float32", "int4")]
     assert distance(network.run(feed), onnx_runtime(model, feed)) < 1e-5
+
+
+def test_the_filters_of_a_power_spectrum_stay_in_float32():
+    model = Model()
+    x = model.input("x", ["rows", 16])
+    parts = [model.MatMul(x, weights(16, 8, seed), name=name) for seed, name in enumerate(("cos", "sin"))]
+    magnitudes = model.Sqrt(model.Add(*(model.Pow(part, 2.0) for part in parts)))
+    network = optimize(model.build(model.MatMul(magnitudes, weights(8, 4), name="head")), Options(**FP16))
+    assert [form(network, name)[1] for name in ("cos", "sin", "head")] == ["float32", "float32", "float16"]
+    assert "spectrum" in named(network, "cos").reason
