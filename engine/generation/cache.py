@@ -28,6 +28,10 @@ class PagedCache:
         self.capacity = pages
         self.page_bytes = page_bytes
         self._memory = mmap.mmap(-1, pages * page_bytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        with suppress(
+            OSError, AttributeError
+        ):  # A step reads all of a text's pages, a few kilobytes from each.
+            self._memory.madvise(mmap.MADV_HUGEPAGE)
         self.array = np.frombuffer(self._memory, np.uint8).reshape(pages, page_bytes)
         self._free = list(range(pages))
         self._idle: list[Entry] = []  # Finished, and kept for a next turn. The oldest is first.

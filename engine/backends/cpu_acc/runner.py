@@ -14,6 +14,7 @@ from engine.backends.cpu_acc.lanes import deal
 from engine.control import Observer, Run, RunControl
 from engine.errors import InvalidInput, TooLarge
 from engine.ir.dtypes import Array, dtype_name, numpy_dtype
+from engine.ir.operators.cached_attention import CACHE
 
 _BITS = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 Result = TypeVar("Result")
@@ -92,8 +93,9 @@ class Runner:
         program = _native.Program(source["slot_count"], source["isa"], self._threads)
         for slot, array in source["constants"]:
             program.add_constant(slot, _native.DType[dtype_name(array.dtype)], _as_bits(array))
+        caches = {step["inputs"][CACHE] for step in source[schedule] if step["op"] == "cached_attention"}
         for slot, dtype in source["inputs"]:
-            program.add_input(slot, _native.DType[dtype])
+            program.add_input(slot, _native.DType[dtype], slot in caches)
         for slot, _ in source["outputs"]:
             program.add_output(slot)
         for step in source[schedule]:

@@ -17,7 +17,7 @@ from engine.ir.graph import OWN_DOMAIN, Layer
 from engine.ir.operators.base import OwnOperator, Trait
 
 CACHED_ATTENTION = f"{OWN_DOMAIN}.CachedAttention"
-QUERY, KEY, VALUE = range(3)
+QUERY, KEY, VALUE, CACHE = range(4)
 PAGE_TOKENS = 64
 
 

@@ -151,7 +151,8 @@ struct CachedSpan {
     const float* query[kMostCachedQueries] = {};
     // Each sees the keys from `first` to before `end`, counted within the span.
     int64_t first[kMostCachedQueries] = {}, end[kMostCachedQueries] = {};
-    bool is_cold = false;  // Whether its pages are worth prefetching.
+    bool is_cold = false;             // Whether its pages are worth prefetching.
+    const char* following = nullptr;  // Then this is too, if given: the page that is likely to be read next.
 };
 
 // What one query has gathered: the largest score, the sum of the weights, and `width` weighted sums.

@@ -32,7 +32,8 @@ class BoundProgram {
         kept_alive_.push_back(std::move(array));
     }
 
-    void add_input(int slot, DType dtype) {
+    void add_input(int slot, DType dtype, bool is_cache) {
+        if (is_cache) program_.cache_input = int(program_.inputs.size());
         program_.inputs.push_back(checked(slot));
         program_.input_dtypes.push_back(dtype);
     }
@@ -236,7 +237,7 @@ NB_MODULE(_native, module) {
     nb::class_<BoundProgram>(module, "Program")
         .def(nb::init<int, const std::string&, int>(), "slot_count"_a, "isa"_a, "threads"_a)
         .def("add_constant", &BoundProgram::add_constant)
-        .def("add_input", &BoundProgram::add_input)
+        .def("add_input", &BoundProgram::add_input, "slot"_a, "dtype"_a, "is_cache"_a = false)
         .def("add_output", &BoundProgram::add_output)
         .def("add_step", &BoundProgram::add_step)
         .def("group_last_steps", &BoundProgram::group_last_steps)

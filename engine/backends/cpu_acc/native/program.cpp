@@ -82,7 +82,8 @@ const Operator& find_operator(const std::string& name) {
 
 void Program::run(const std::vector<Tensor>& feed, Control& control, const Observer& observe,
                   const Collector& collect) const {
-    const Team team(threads, *widths, elements_in(feed));
+    const int64_t cached = cache_input == kAbsent ? 0 : feed[cache_input].size();
+    const Team team(threads, *widths, elements_in(feed) - cached);
     const Arena::Lease arena = Arena::lease(control.max_bytes);
     const Resources resources{*arena, team.pool(), control.cancelled, control.overflowed_layer, observe};
     std::vector<Tensor> slots = table_of(feed);

@@ -31,6 +31,7 @@ struct Program {
     std::vector<std::pair<int, Tensor>> constants;
     std::vector<int> inputs, outputs;
     std::vector<DType> input_dtypes;
+    int cache_input = kAbsent;  // Its size says nothing of a run's work.
     int slot_count = 0;
     const Kernels* kernels = nullptr;
     int threads = 1;

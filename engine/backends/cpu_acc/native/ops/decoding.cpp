@@ -173,6 +173,10 @@ class CachedAttention {
         }
         for (int64_t page = 0; page * kPageTokens < span.end[tile.rows - 1]; ++page)
             span.pages[page] = page_of(last, span_number * kSpanPages + page, head);
+        if (span_number + 1 < tile.end_span)
+            span.following = page_of(last, (span_number + 1) * kSpanPages, head);
+        else if (head + 1 < heads_)
+            span.following = page_of(last, first_seen(last) / kPageTokens, head + 1);
         call_.kernels.attend_cached(span, out);
     }
 

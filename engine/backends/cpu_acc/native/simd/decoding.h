@@ -131,10 +131,10 @@ void attend_cached(const CachedSpan& span, Gathered* out) {
     for (int64_t page = first_page; page <= last_page; ++page) {
         const int64_t start = page * kPageTokens;
         const char* values = span.pages[page] + key_bytes;
-        const char* next = span.is_cold && page < last_page ? span.pages[page + 1] + key_bytes : values;
+        const char* next = page < last_page ? span.pages[page + 1] + key_bytes : span.following;
         for (int r = 0; r < span.queries; ++r) rows[r] = scores[r] + start;
         multiply({rows, page == first_page ? first - start : 0, page == last_page ? end - start : kPageTokens,
-                  values, span.width, next, mixed, 0, page > first_page},
+                  values, span.width, span.is_cold && next ? next : values, mixed, 0, page > first_page},
                  span.width);
     }
 }
