@@ -43,7 +43,10 @@ def calibrate(lowered: Graph, feeds: Sequence[Feed], compiler: Compiler) -> tupl
     if not groups:
         return lowered, []
     if not feeds:
-        return lowered, ["int8 is uncalibrated, since there are no samples. Upload some for a smaller error."]
+        dtype = QUANTIZED_FORMATS[groups[0].layers[0].weight_format].dtype
+        return lowered, [
+            f"{dtype} is uncalibrated, since there are no samples. Upload some for a smaller error."
+        ]
     encoded, missed = dict[str, tuple[Array, ...]](), list[str]()
     # BLAS's own threads spin between its many small products, which costs several times the work on a busy server.
     with threadpool_limits(1, "blas"), ThreadPoolExecutor(compiler.threads) as pool:

@@ -17,7 +17,7 @@ from engine.backends import backend_class, backend_ids
 from engine.description import Accuracy, HeldOut, OutputAccuracy, RaisedLayer, least
 from engine.errors import BuildFailed
 from engine.ir.control_flow import flattened
-from engine.ir.dtypes import FLOAT32, HALVES
+from engine.ir.dtypes import FLOAT32, HALVES, INT8
 from engine.ir.graph import Graph
 from engine.ir.precision import Lowering, is_lowered
 from engine.options import Placement
@@ -130,6 +130,8 @@ class Guard:
         def rung(name: str, raised: RaisedLayer) -> str:
             if raised.weight_dtype:
                 return ladder.for_wide_data(name)
+            if raised.dtype == INT8 and name in ladder.in_4_bits:
+                return INT8
             return FLOAT32 if raised.dtype == FLOAT32 else ladder.next_wider(name)
 
         return [

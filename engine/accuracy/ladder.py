@@ -1,6 +1,6 @@
 """The rungs by which a layer is promoted.
 
-    a quantized format -> 16 bits, if those were asked for -> 16-bit weights with float32 data -> float32
+    int4 -> int8 -> 16 bits, if those were asked for -> 16-bit weights with float32 data -> float32
 
 A rung is named by its dtype, but for `WIDE_DATA`. Weights that arrived quantized stay so on that rung, since a
 wider copy would be no more exact.
@@ -12,7 +12,8 @@ from functools import cached_property
 from typing import Any
 
 from engine.description import RaisedLayer
-from engine.ir.dtypes import FLOAT32, HALVES
+from engine.ir.dtypes import FLOAT32, HALVES, INT8
+from engine.ir.formats.blocks import INT4_BLOCKS, INT8_BLOCKS
 from engine.ir.formats.exact import INT8_WEIGHTS, OWN_SCHEME
 from engine.ir.graph import Graph, Layer
 from engine.ir.precision import in_float32, is_lowered, reading_weights_as, stored_format, weight_slot
@@ -41,6 +42,11 @@ class Ladder:
     def half_sizes(self) -> dict[str, int]:
         """The same for the layers whose weights can stay narrow when their data is float32."""
         return {name: self._size(layer) for name, layer in self._with_wide_data.items()}
+
+    @cached_property
+    def in_4_bits(self) -> list[str]:
+        """These have int8 as a rung too."""
+        return [name for name, layer in self.layers.items() if layer.weight_format == INT4_BLOCKS.name]
 
     def next_wider(self, name: str) -> str:
         """The rung above a quantized format."""
@@ -75,6 +81,8 @@ class Ladder:
                 return layer
             if rung == FLOAT32:
                 form = in_float32(layer)
+            elif rung == INT8:
+                form = reading_weights_as(replace(layer, encoded=()), INT8_BLOCKS)
             else:
                 form = (self._with_wide_data if rung == WIDE_DATA else self._in_16_bits)[layer.name]
             return form.because(reasons[layer.name]) if layer.name in reasons else form

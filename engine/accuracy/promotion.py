@@ -10,7 +10,7 @@ from engine.accuracy.budget import Budget
 from engine.accuracy.ladder import WIDE_DATA, Ladder
 from engine.accuracy.search import Costs, search
 from engine.accuracy.segments import Form, Promoted, Segment, Trials
-from engine.ir.dtypes import FLOAT32
+from engine.ir.dtypes import FLOAT32, INT8
 
 _SHARE_OF_THE_ERROR = 0.5
 """A few samples may rank the layers if they show at least this much of the error."""
@@ -89,6 +89,10 @@ def choose_promotions(
             estimate=lambda lowered: ranking.error(promoted(lowered)),
             savings=worth,
         )
+
+    to_8_bits = {name: INT8 for name in ladder.in_4_bits if name not in kept}
+    if to_8_bits and deciding.usage({**kept, **to_8_bits}) <= allowance:
+        return {name: Promotion(INT8, cost) for name, cost in among(to_8_bits, kept, savings).items()}
 
     from_quantized = {name: ladder.next_wider(name) for name in ladder.quantized_sizes if name not in kept}
     unquantized = {**kept, **from_quantized}
