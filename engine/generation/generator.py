@@ -47,6 +47,7 @@ class Generator:
         self._caches: dict[bool, PagedCache] = {}  # By whether it is for float32 reruns.
         self._entries: dict[Completion, Entry] = {}
         self._closed: deque[Completion] = deque()
+        self._was_wide = False
         self._lock = threading.Lock()
 
     @property
@@ -108,8 +109,8 @@ class Generator:
     def _advance(
         self, sequences: Sequence[Completion], max_tokens: int, control: RunControl | None, rerun: bool
     ) -> RunResult:
-        # The oldest decides which network runs. The rare others wait for it.
-        is_wide = bool(sequences) and min(sequences, key=_age).is_wide
+        kinds = {each.is_wide for each in sequences}  # If there are both, they take turns.
+        self._was_wide = is_wide = not self._was_wide if len(kinds) > 1 else any(kinds)
         cache = self._cache(is_wide, control)
         shares = self._plan([each for each in sequences if each.is_wide == is_wide], cache, max_tokens)
         result = self._run(_feed(shares, cache), control, is_wide)

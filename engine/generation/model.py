@@ -17,6 +17,7 @@ from engine.ir.operators.cached_attention import PAGE_TOKENS
 from engine.text.model import Conventions, TextModel
 from engine.text.reading import Tokens
 
+_MOST_CHARACTERS_PER_TOKEN = 32  # On average, over a whole context.
 _MOST_CONTEXTS = 2  # The cache that one request of tensors may take.
 
 
@@ -121,7 +122,7 @@ class Decoder(TextModel):
         return [token for ids in self.tokenizer.split(parts) for token in ids]
 
     def _check_length(self, characters: int) -> None:
-        if characters > self.context * self.vocabulary.longest:
+        if characters > self.context * min(self.vocabulary.longest, _MOST_CHARACTERS_PER_TOKEN):
             raise InvalidInput(
                 f"the prompt has {characters:,} characters, far more than the {self.context:,} tokens that the "
                 "model takes. Shorten it."

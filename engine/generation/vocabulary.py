@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -67,9 +68,12 @@ class Vocabulary:
     @cached_property
     def marks(self) -> re.Pattern[str]:
         """Matches the first character of each special token."""
-        spelt = (self.spelling(token).decode(errors="replace") for token in self.special)
+        endings = defaultdict(list)
+        for text in (self.spelling(token).decode(errors="replace") for token in self.special):
+            if text[1:]:
+                endings[re.escape(text[0])].append(re.escape(text[1:]))
         return re.compile(
-            f"(?={'|'.join(re.escape(text) for text in spelt if text[1:]) or '(?!)'}).", re.DOTALL
+            "|".join(f"{first}(?={'|'.join(rest)})" for first, rest in endings.items()) or "(?!)"
         )
 
     @cached_property

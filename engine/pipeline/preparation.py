@@ -18,6 +18,7 @@ from engine.images.model import ImageModel, takes_images
 from engine.images.preprocessing import describes_images, read_preprocessing
 from engine.ir.graph import Graph
 from engine.options import TEXT_OPTIONS, Options
+from engine.passes.decoder.uncached import without_cache
 from engine.runtime.plan import Plan
 from engine.tasks import TASKS
 from engine.tasks.base import Candidate
@@ -133,7 +134,10 @@ def extend(
                 f'"{given[0]}" applies to texts, so it needs the model\'s folder with its tokenizer.json.'
             )
         return None, []
-    folder, head = Folder(path, edition), Head(source)
+    folder = Folder(path, edition)
+    if folder.is_current and (folder.steps or options.pooling):
+        source = without_cache(source)
+    head = Head(source)
     is_for_images = takes_images(source.inputs) and describes_images(folder)
     if is_for_images:
         if unused := [name for name in given if name != "pooling"]:

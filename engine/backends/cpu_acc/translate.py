@@ -92,6 +92,10 @@ def _activation(layer: Layer, graph: Graph) -> Step:
     )
 
 
+def _absolute(layer: Layer, graph: Graph) -> Step:
+    return _activation(layer, graph) if layer.reads[0] in FLOATS else Step("abs", layer.inputs)
+
+
 def _clip(layer: Layer, graph: Graph) -> Step:
     def bound(slot: int, attribute: str, default: float) -> float:
         if not layer.input(slot):
@@ -188,9 +192,10 @@ RULES: dict[str, Rule] = {
     **_each("And Equal Greater GreaterOrEqual Less LessOrEqual Not Or Xor Cast Where", _direct()),
     **_each("Ceil Cos Floor IsNaN Log Pow Sin Softplus", _only(FLOATS, _direct())),
     **_each(
-        "Abs Erf Exp Gelu HardSigmoid HardSwish LeakyRelu Neg Reciprocal Relu Sigmoid Sqrt Tanh",
+        "Erf Exp Gelu HardSigmoid HardSwish LeakyRelu Neg Reciprocal Relu Sigmoid Sqrt Tanh",
         _only(FLOATS, _activation),
     ),
+    "Abs": _only(FLOATS | _INDICES, _absolute),
     "PRelu": _only(FLOATS, _of_two),
     "Clip": _only(FLOATS, _clip),
     # Along axes.

@@ -117,6 +117,10 @@ class _Tracer:
             case "Gather", [np.ndarray(ndim=2), Row() as index] if index.places.size == 1:
                 is_table = x.dtype == np.float32 and not layer.attributes.get("axis")
                 return writer.looked_up(writer.constant(x, layer.inputs[0]), index) if is_table else None
+            case "com.microsoft.GatherBlockQuantized", [np.ndarray(ndim=2), Row() as index, *tables]:
+                return writer.looked_up(
+                    writer.constant(_dequantized(layer, x, *tables), layer.inputs[0]), index
+                )
             case "MatMul", _ if x.shape[-1] == 1:  # An outer product, as of frequencies and positions.
                 return self._elementwise(replace(layer, op="Mul"), values)
             case kind, [Row(), *rest] if kind not in _FUNCTIONS and Row not in map(type, rest):
@@ -172,6 +176,21 @@ class _Tracer:
                     if cosines and sines and x.shape[-1] % 2 == 0 and x.turned().equals(turned):
                         return self._writer.rotated(x, cosines, sines)
         return None
+
+
+def _dequantized(layer: Layer, steps: Array, scales: Array, zeros: Array | None = None) -> Array:
+    """A table in blocks along its rows. Bytes hold two values of 4 bits, and are centred by default."""
+    bits = layer.attributes.get("bits", 4)
+
+    def unpacked(array: Array) -> Array:
+        if array.dtype != np.uint8 or bits == 8:
+            return array.astype(np.float32)
+        return np.stack([array & 15, array >> 4], axis=-1).reshape(len(array), -1).astype(np.float32)
+
+    table = unpacked(steps)
+    blocks = np.arange(table.shape[1]) // layer.attributes.get("block_size", 128)
+    centre = 2 ** (bits - 1) * (steps.dtype == np.uint8) if zeros is None else unpacked(zeros)[:, blocks]
+    return np.ascontiguousarray((table - centre) * scales[:, blocks], np.float32)
 
 
 def _with_tied_table(graph: Graph) -> Graph:

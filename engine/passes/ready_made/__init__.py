@@ -4,13 +4,14 @@ from collections.abc import Mapping
 
 from engine.ir.graph import Layer
 from engine.passes.patterns import Rewriter
-from engine.passes.ready_made import fused_attention, fused_operators, quantized_operators
+from engine.passes.ready_made import fused_attention, fused_operators, quantized_operators, rotary
 from engine.passes.ready_made.spelling import Speller, Spelling
 
 _SPELLERS: dict[str, Speller] = {
     **fused_operators.SPELLERS,
     **fused_attention.SPELLERS,
     **quantized_operators.SPELLERS,
+    **rotary.SPELLERS,
 }
 
 

@@ -10,6 +10,8 @@ from engine.ir import dtypes
 from engine.ir.dtypes import Array
 from engine.passes.ready_made.spelling import NotUnderstood, Speller, Spelling, expect
 
+WHOLE_TEXTS = "whole_texts"
+"""In the metadata of an attention whose cache was taken away: its keys are its queries' own tokens."""
 ROLES = ("query", "key", "value")
 SETTINGS = "mask_filter_value num_heads scale unidirectional"
 
@@ -31,11 +33,12 @@ def _multi_head_attention(new: Spelling) -> str:
     new.knows(SETTINGS)
     *operands, bias, mask, score_bias = new.inputs(6)
     # With a cache, or other keys than queries, which keys come "later" is another question.
-    expect(not new.attributes.get("unidirectional") or len({new.shape(name, 3)[1] for name in operands}) == 1)
+    if new.attributes.get("unidirectional") and WHOLE_TEXTS not in new.layer.metadata:
+        expect(len({new.shape(name, 3)[1] for name in operands}) == 1)
     return attend(new, with_bias(new, operands, bias), mask, score_bias)
 
 
-def _width(new: Spelling, tensor: str) -> int:
+def width_of(new: Spelling, tensor: str) -> int:
     width = new.shape(tensor, 3)[-1]
     if not isinstance(width, int):
         raise NotUnderstood
@@ -52,12 +55,12 @@ def split(new: Spelling, array: Array, widths: Sequence[int], label: str) -> lis
 def with_bias(new: Spelling, operands: Sequence[str], bias: str) -> Sequence[str]:
     if not bias:
         return operands
-    parts = split(new, new.array(bias), [_width(new, name) for name in operands], "bias")
+    parts = split(new, new.array(bias), [width_of(new, name) for name in operands], "bias")
     return list(map(new.plus, operands, parts))
 
 
 def attend(new: Spelling, operands: Sequence[str], mask: str, score_bias: str) -> str:
-    heads, widths = new.attributes["num_heads"], [_width(new, name) for name in operands]
+    heads, widths = new.attributes["num_heads"], [width_of(new, name) for name in operands]
     expect(heads > 0 and all(width and width % heads == 0 for width in widths))
     query, key, value = (
         new.add(

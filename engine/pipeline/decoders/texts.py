@@ -1,11 +1,13 @@
 """The token sequences on which a decoder is calibrated and judged."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 
+from engine.errors import InvalidInput
 from engine.generation.generator import Generator
 from engine.generation.model import Decoder
 from engine.generation.sampling import Sampling
@@ -16,7 +18,7 @@ from engine.text.reading import Tokens
 
 _LONGEST, _WRITTEN, _OPENING = 512, 128, 12
 _JUDGED, _CALIBRATING = 1536, 6144
-_FEWEST_TO_DIVIDE = 8
+_FEWEST_TO_DIVIDE, _ONE_CHAT_IN = 8, 5
 
 
 @dataclass(frozen=True)
@@ -57,15 +59,21 @@ def from_samples(model: Decoder, samples: Sequence[Any]) -> list[Array]:
 
 
 def written_by(model: Decoder, generator: Generator, tokens: int) -> list[Array]:
-    """It goes on from the first words of built-in texts, drawing from its own distribution."""
-    length = min(_WRITTEN, model.context)
-    openings = [
-        model.prompt(text)[: min(_OPENING, length - 1)] for text in sorted(TEXTS, key=len, reverse=True)
-    ]
+    """It goes on from the first words of built-in texts, or answers them, drawing from its own distribution."""
+    length, texts = min(_WRITTEN, model.context), sorted(TEXTS, key=len, reverse=True)
+
+    def opening(seed: int) -> list[int]:
+        text = texts[seed % len(texts)]
+        if seed % _ONE_CHAT_IN == _ONE_CHAT_IN - 1:
+            with suppress(InvalidInput):  # It has no template, or one that wants other messages.
+                if len(asked := model.chat_prompt([{"role": "user", "content": text[:80]}])) < 0.75 * length:
+                    return asked
+        return model.prompt(text)[: min(_OPENING, length - 1)]
+
     sequences = [
-        Completion(model, opening, Wishes(length - len(opening), Sampling(seed=seed), ignore_eos=True))
+        Completion(model, prompt, Wishes(length - len(prompt), Sampling(seed=seed), ignore_eos=True))
         for seed in range(max(tokens // _WRITTEN, 1))
-        if (opening := openings[seed % len(openings)])
+        if (prompt := opening(seed))
     ]
     generator.complete(sequences, 4096)
     return [np.array(each.tokens) for each in sequences]

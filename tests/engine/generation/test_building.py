@@ -98,6 +98,8 @@ def test_an_export_runs_on_onnx_runtime_and_comes_back_as_a_decoder(family, opti
     exported = onnxruntime.InferenceSession(path).run(["logits"], feed)[0]
     limit = 1e-2 if options == INT4 else 1e-5
     assert divergence(logits(network, ids[None]), exported) < limit
+    if not options:
+        assert divergence(logits(build(family, model=path, max_kl=0.1), ids[None]), exported) < limit
     assert ("MatMulNBits" in {node.op_type for node in onnx.load(path).graph.node}) == (options == INT4)
 
 

@@ -134,6 +134,7 @@ void one_by_one(Call& call) {
     call.set_output(map_one<In, Out>(call, kFunction));
 }
 
+constexpr auto kAbs = [](int64_t x) { return x < 0 ? wrapping_multiply(x, -1) : x; };
 constexpr auto kCeil = [](float x) { return std::ceil(x); };
 constexpr auto kCos = [](float x) { return std::cos(x); };
 constexpr auto kFloor = [](float x) { return std::floor(x); };
@@ -164,6 +165,7 @@ Tensor apply(Call& call, Binary function, const Tensor& left, const Tensor& righ
 
 OperatorTable elementwise_operators() {
     OperatorTable table = {
+        {"abs", {one_by_one<int64_t, int64_t, kAbs>}},
         {"activation",
          {[](Call& call) { call.set_output(apply(call, activation_of(call), call.input(0))); }}},
         {"add", {arithmetic<Binary::Add>}},
