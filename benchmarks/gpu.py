@@ -103,7 +103,7 @@ def compare(
 
     source = export(subject)
     networks = {
-        name: engine.optimize(source, engine.Options(**options), [request(2)])
+        name: engine.optimize(source, engine.Options(**options, backends=["GpuAcc"]), [request(2)])
         for name, options in OURS.items()
     }
     with device.selected():

@@ -53,6 +53,7 @@ class Network(Runner):
             this = weakref.proxy(self)  # A cycle would keep the weights until the next collection.
             self.generator = Generator(encoder, lambda *step: this._run_step(*step))
         if self.text and self.may_wait:
+            self.text.threads = parts.threads
             with suppress(EngineError):  # A request will meet the same fault, and report it.
                 parts.plan.join_texts(_texts_of(self.text, parts.description))
 

@@ -31,6 +31,8 @@ class TextModel(Encoder):
     """An input holds `ids`, `ones`, `zeros`, `types` or `positions`, or each token's weight in a mode of pooling."""
 
     modality = "text"
+    threads = 1
+    """That tokenize a bulk request. More than one pay only where a device does the network's work."""
 
     def __init__(
         self,
@@ -86,6 +88,7 @@ class TextModel(Encoder):
             lowercases=conventions.lowercases,
             cuts_left=conventions.cuts_left if cuts_left is None else cuts_left,
             documents=documents,
+            threads=self.threads,
         )
 
     def feed(self, items: Sequence[Tokens]) -> dict[str, Array]:

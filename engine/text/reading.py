@@ -67,6 +67,7 @@ class Reader:
     lowercases: bool
     cuts_left: bool
     documents: Documents | None
+    threads: int = 1
 
     def steps(self, texts: Sequence[Text], per_source: int = 1) -> Iterator[list[Tokens]]:
         """What each step has finished, in order. A step within a long document finishes nothing.
@@ -195,7 +196,9 @@ class Reader:
         return Tokens(ids, types, lengths != kept, unpooled, at)
 
     def _split(self, texts: list[str]) -> list[list[int]]:
-        return self.tokenizer.split([text.lower() for text in texts] if self.lowercases else texts)
+        return self.tokenizer.split(
+            [text.lower() for text in texts] if self.lowercases else texts, self.threads
+        )
 
 
 def is_one_step(texts: Sequence[Text]) -> bool:

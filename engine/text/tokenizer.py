@@ -7,7 +7,10 @@ length is known before it is cut, and so that no request changes the tokenizer's
 import threading
 import weakref
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -22,9 +25,11 @@ if TYPE_CHECKING:
 # BERT's and RoBERTa's are smaller. They load within a tenth of a second, and a child would slow their requests.
 _LARGE_DOCUMENT_BYTES = 1_500_000
 _PROBES = ("a", "b")
+_MOST_THREADS, _CHARACTERS_PER_THREAD = 4, 2048
 
 _loaded: weakref.WeakValueDictionary[tuple[bytes, bool], "Tokenizer"] = weakref.WeakValueDictionary()
 _loading = threading.Lock()
+_helpers = ThreadPoolExecutor(2 * _MOST_THREADS, thread_name_prefix="tokenize")
 
 
 @dataclass(frozen=True)
@@ -78,9 +83,19 @@ class Tokenizer:
         """Measured in a child, and otherwise estimated from the document's size."""
         return self._splitter.memory_bytes + self.document.size
 
-    def split(self, texts: Sequence[str]) -> list[list[int]]:
+    def split(self, texts: Sequence[str], threads: int = 1) -> list[list[int]]:
         """Each text's token ids, without special tokens."""
-        return self.call("split", list(texts)) if texts else []
+        count = (
+            min(threads, _MOST_THREADS, len(texts), sum(map(len, texts)) // _CHARACTERS_PER_THREAD)
+            if threads > 1
+            else 1
+        )
+        if count < 2:
+            return self.call("split", list(texts)) if texts else []
+        size = -(-len(texts) // count)
+        own, *shares = (list(texts[first : first + size]) for first in range(0, len(texts), size))
+        others = _helpers.map(partial(self.call, "split"), shares)
+        return list(chain(self.call("split", own), *others))
 
     def call(self, method: str, argument: object) -> Any:
         """Any method of `Splitter`."""

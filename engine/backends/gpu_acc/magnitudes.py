@@ -1,8 +1,8 @@
 """How large a step's result can be, given how large its inputs are. What cannot overflow needs no test."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -21,13 +21,19 @@ class Bound:
     """No value is larger. If it is infinite, nothing is known."""
     norm: str = ""
     """The norm that it comes from, whose NaNs it may hold as well."""
+    is_natural: bool = False
+    """Whether no value is negative."""
 
 
 class Magnitudes:
-    def __init__(self, constants: Mapping[str, Array], sums: dict[tuple[str, int | None], float]) -> None:
+    def __init__(self, constants: Mapping[str, Array], sums: dict[Hashable, float]) -> None:
         """`sums` keeps what has been read from the weights, for the model's next trial."""
         self._constants = constants
         self._sums = sums
+
+    def of_sums(self, step: Step, bounds: Mapping[str, Bound]) -> Bound:
+        """A product's, before any activation."""
+        return self._through(step, bounds, self._gain(step))
 
     def of_result(self, step: Step, bounds: Mapping[str, Bound]) -> Bound:
         """Before it is rounded to the step's dtype."""
@@ -39,12 +45,16 @@ class Magnitudes:
                 return Bound(
                     math.sqrt(width) * self._largest(step, WEIGHTS) + self._largest(step, BIAS), step.layer
                 )
-        if step.kind in _NO_LARGER or data.size == math.inf:
+        if step.kind in _NO_LARGER:
             return data
+        if data.size == math.inf:
+            return Bound()
+        if step.attributes.get("activation") == "Relu":
+            # Of data that is not negative, only the positive weights can raise what a Relu lets through.
+            is_rising = data.is_natural and step.attributes.get("alpha", 1) > 0
+            return replace(self._through(step, bounds, self._gain(step, is_rising)), is_natural=True)
         if step.kind in traits.WEIGHTED:
-            residual = [bounds.get(name, Bound()) for name in step.inputs[BIAS + 1 :] if name]
-            size = self._gain(step) * data.size + self._largest(step, BIAS)
-            return _sum(Bound(size, data.norm), *residual)
+            return self.of_sums(step, bounds)
         return _sum(data, bounds.get(step.inputs[1], Bound())) if step.kind == "Add" else Bound()
 
     def has_tame_weights(self, step: Step) -> bool:
@@ -56,23 +66,30 @@ class Magnitudes:
         weights = self._constants.get(step.inputs[WEIGHTS]) if step.kind == "Conv" else None
         return weights is not None and len(weights) > weights.shape[1] * step.attributes.get("group", 1)
 
-    def _gain(self, step: Step) -> float:
-        axis = 1 if step.kind == FULLY_CONNECTED and not step.attributes["transposed"] else 0
-        return abs(float(step.attributes.get("alpha", 1))) * self._largest(step, WEIGHTS, axis)
+    def _through(self, step: Step, bounds: Mapping[str, Bound], gain: float) -> Bound:
+        data = bounds.get(step.inputs[DATA], Bound())
+        residual = [bounds.get(name, Bound()) for name in step.inputs[BIAS + 1 :] if name]
+        size = gain * data.size + self._largest(step, BIAS)
+        return _sum(Bound(size, data.norm), *residual) if math.isfinite(size) else Bound()
 
-    def _largest(self, step: Step, slot: int, axis: int | None = None) -> float:
+    def _gain(self, step: Step, positive: bool = False) -> float:
+        axis = 1 if step.kind == FULLY_CONNECTED and not step.attributes["transposed"] else 0
+        return abs(float(step.attributes.get("alpha", 1))) * self._largest(step, WEIGHTS, axis, positive)
+
+    def _largest(self, step: Step, slot: int, axis: int | None = None, positive: bool = False) -> float:
         """Among the magnitudes of a constant input; or with `axis`, among their sums at each index of it."""
         if slot >= len(step.inputs) or not (name := step.inputs[slot]):
             return 0
         if name not in self._constants:
             return math.inf
-        if (name, axis) not in self._sums:
-            sizes = np.abs(self._constants[name].astype(np.float32))
+        if (key := (name, axis, positive)) not in self._sums:
+            values = self._constants[name].astype(np.float32)
+            sizes = np.maximum(values, 0) if positive else np.abs(values)
             if axis is not None:
                 sizes = sizes.sum(tuple(set(range(sizes.ndim)) - {axis}), np.float64)
             largest = float(sizes.max(initial=0))
-            self._sums[name, axis] = math.inf if math.isnan(largest) else largest
-        return self._sums[name, axis]
+            self._sums[key] = math.inf if math.isnan(largest) else largest
+        return self._sums[key]
 
 
 def _sum(first: Bound, *others: Bound) -> Bound:

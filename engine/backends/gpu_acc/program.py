@@ -1,6 +1,6 @@
 """A partition as lists of steps: fused, to run; wary, with more tests for large values; and one a layer, to inspect."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -22,7 +22,7 @@ class Derived:
     """What compiling has made of one model's constants, by their names, for its next trial."""
 
     joined: dict[str, Array] = field(default_factory=dict)
-    sums: dict[tuple[str, int | None], float] = field(default_factory=dict)
+    sums: dict[Hashable, float] = field(default_factory=dict)
 
 
 def compile_partition(

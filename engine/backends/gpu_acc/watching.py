@@ -18,8 +18,7 @@ LARGEST_FP16 = 65504.0
 USUAL_FP16 = 256.0
 """The activations of most networks stay under this."""
 _WIDE_CEILING = 2.0**40
-# Half of each range, which leaves room for rounding.
-_SAFE_FP16, _SAFE_WIDE = 2.0**15, 2.0**127
+_SAFE_FP16, _SAFE_WIDE = 60000.0, 2.0**127  # With room for rounding.
 
 _BOUNDED = traits.BOUNDED | {DOWNLOAD, UPLOAD}
 # Their input may have any range. Any other layer overflows bfloat16 about where it would overflow float32.
@@ -59,6 +58,7 @@ def _ceilings(
 ) -> tuple[dict[str, float], dict[str, Bound]]:
     """The tests which show that no fused Relu meets a NaN, and the bounds that hold if they pass."""
     dtypes = {name: step.dtype for step in steps for name in step.outputs}
+    naturals = {step.outputs[0] for step in steps if _hides_nan(step) or step.kind == "Relu"}
     ceilings: dict[str, float] = {}
     bounds: dict[str, Bound] = {}
 
@@ -66,7 +66,10 @@ def _ceilings(
         ceiling = fp16_ceiling if dtypes[name] == FLOAT16 else _WIDE_CEILING
         known = bounds.get(name, Bound())
         if known.norm or known.size > ceiling:
-            ceilings[name], bounds[name] = ceiling, Bound(ceiling)
+            ceilings[name], bounds[name] = (
+                ceiling,
+                Bound(ceiling, is_natural=name in naturals or known.is_natural),
+            )
 
     for step in steps:
         safe = _SAFE_FP16 if step.dtype == FLOAT16 else _SAFE_WIDE
@@ -77,9 +80,9 @@ def _ceilings(
                     test(name)
             # Its sums must not overflow, or infinities of both signs could meet. Its result may, at the price
             # of a test, but a smaller tensor costs less to test.
-            allowed = safe if magnitudes.widens(step) else _SAFE_WIDE
             for name in computed:
-                if magnitudes.of_result(step, bounds).size > allowed:
+                may_overflow = magnitudes.widens(step) and magnitudes.of_result(step, bounds).size > safe
+                if may_overflow or magnitudes.of_sums(step, bounds).size > _SAFE_WIDE:
                     test(name)
         if not step.on_host and (bound := magnitudes.of_result(step, bounds)).size <= safe:
             bounds |= dict.fromkeys(step.outputs, bound)

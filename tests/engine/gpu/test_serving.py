@@ -1,10 +1,13 @@
 """A real server, whose builds use the GPU from forked processes while it serves from its own."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
 from tests.engine.gpu.conftest import python_path
 from tests.engine.models import FP16, distance, encoder, mlp, normal, onnx_runtime, tokens
+from tests.engine.text.folders import TEXTS, bert, embeddings_of, write_folder
 from tests.service.harness import Server, assert_error
 
 # Python imports this at the start of the server and of its workers.
@@ -59,6 +62,23 @@ def test_a_server_builds_and_serves_on_the_gpu_and_outlives_a_bad_request(server
             assert refused.status_code == 422
             assert "index 100 is outside an axis of size 100" in refused.json()["error"]
     assert "MemCopy" in server.http.get("/networks/half/graph.dot").text
+
+
+@pytest.mark.slow
+def test_texts_of_many_clients_are_packed_and_each_gets_its_own_vectors(server, tmp_path):
+    write_folder(folder := tmp_path / "model")
+    server.client.optimize(folder, FP16, name="embedder")
+
+    def embed(texts):
+        reply = server.http.post("/v1/embeddings", json={"input": texts, "layers": True}).json()
+        assert {layer["backend"] for layer in reply["layers"]} == {"GpuAcc"}
+        return np.array([row["embedding"] for row in reply["data"]])
+
+    requests = [TEXTS[first:] for first in range(len(TEXTS))] * 3
+    with ThreadPoolExecutor(8) as pool:
+        for texts, vectors in zip(requests, pool.map(embed, requests), strict=True):
+            assert distance(vectors, embeddings_of(bert(), texts)) < 4e-3
+    assert server.http.get("/info").json()["max_batch_tokens"] == 16384
 
 
 @pytest.mark.slow

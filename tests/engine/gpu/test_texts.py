@@ -14,6 +14,7 @@ from tests.engine.text.folders import (
     WIDTH,
     bert,
     embeddings_of,
+    feed_of,
     output_of,
     with_huge_embedding,
     write_folder,
@@ -193,3 +194,17 @@ def test_a_mask_that_hides_tokens_is_not_taken_for_ones(simulated, tmp_path):
     feed["attention_mask"][0, 5:] = 0
     [found] = network.execute_each([feed], ["last_hidden_state"]).outputs["last_hidden_state"]
     assert distance(found, onnx_runtime(bert(), feed)["last_hidden_state"]) < 3e-3
+
+
+def test_the_cores_that_a_gpu_leaves_idle_share_the_tokenizing(simulated, tmp_path, monkeypatch):
+    model = optimize(write_folder(tmp_path), None, SAMPLES, text=tmp_path, threads=3).text
+    texts, call, shares = [f"{number} {LONG[:36]}" for number in range(200)], model.tokenizer.call, []
+    monkeypatch.setattr(
+        model.tokenizer, "call", lambda method, texts: shares.append(len(texts)) or call(method, texts)
+    )
+    assert [tokens.ids.tolist() for tokens in model.tokenize(texts)] == [
+        feed_of(text)["input_ids"][0].tolist() for text in texts
+    ]
+    assert sorted(shares) == [66, 67, 67]
+    with pytest.raises(engine.InvalidInput, match="cannot be tokenized"):
+        model.tokenize([*texts, "\ud800"])

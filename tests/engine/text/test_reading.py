@@ -25,7 +25,7 @@ class Counting(Tokenizer):
         super().__init__(np.frombuffer(document, np.uint8))
         self.characters = 0
 
-    def split(self, texts):
+    def split(self, texts, threads=1):
         self.characters += sum(map(len, texts))
         return super().split(texts)
 

@@ -106,7 +106,7 @@ def test_the_rest_of_a_request_does_not_run_after_its_deadline(embedder):
 def test_a_long_query_is_not_read_again_for_every_document(embedder, monkeypatch):
     model, query, read = embedder.text, "q" * 100_000, []
     split = model.tokenizer.split
-    monkeypatch.setattr(model.tokenizer, "split", lambda texts: read.extend(texts) or split(texts))
+    monkeypatch.setattr(model.tokenizer, "split", lambda texts, threads: read.extend(texts) or split(texts))
     assert len(model.tokenize([(query, f"document {index}") for index in range(900)], truncate=True)) == 900
     assert sum(text.startswith("q") for text in read) == 1
 
