@@ -10,9 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from engine.backends.base import Texts
 from engine.control import Run, RunControl
-from engine.description import Accuracy, Batching, Description, Summary, TensorInfo
+from engine.description import Accuracy, Batching, Summary, TensorInfo
 from engine.encoding.encoder import DEVICE_TOKENS, Encoder, Item, batches, group_by_length
 from engine.errors import EngineError, InvalidInput
 from engine.generation.generator import Generator
@@ -25,7 +24,6 @@ from engine.text.model import TextModel
 from engine.text.reading import Text, Tokens
 
 _TOKENS_PER_THREAD = 1024
-_TRIAL_LENGTHS = (7, 18, 11, 23)
 
 
 class Network(Runner):
@@ -55,7 +53,7 @@ class Network(Runner):
         if self.text and self.may_wait:
             self.text.threads = parts.threads
             with suppress(EngineError):  # A request will meet the same fault, and report it.
-                parts.plan.join_texts(_texts_of(self.text, parts.description))
+                parts.plan.join_texts(self.text.trial_texts(has_independent_rows=self.batching.safe))
 
     @property
     def text_batching(self) -> str:
@@ -196,18 +194,6 @@ class Network(Runner):
         if self.text is None:
             raise InvalidInput("the network has no tokenizer. Build it with its model's folder as `text`.")
         return self.text
-
-
-def _texts_of(model: TextModel, description: Description) -> Texts:
-    """With real texts, cut to lengths that every batch has to pad or pack."""
-    limit = model.info.max_tokens or 0
-    texts = sorted(model.tokenize(model.built_in_samples(), truncate=True), key=len, reverse=True)
-    samples = [
-        model.feed([Tokens(text.ids[:length], text.types[:length])])
-        for text, length in zip(texts, _TRIAL_LENGTHS, strict=False)
-    ]
-    masks = [wanted.name for wanted in model.inputs if wanted.content == "ones"]
-    return Texts(samples, masks, limit, description.batching.safe)
 
 
 def load(folder: str | PathLike[str], *, threads: int | None = None, isolated: bool = False) -> Network:

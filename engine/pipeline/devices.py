@@ -5,6 +5,7 @@ A device multiplies far faster, but a small network spends longer getting there 
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -12,13 +13,16 @@ import numpy as np
 
 from engine.accuracy.baseline import Baseline
 from engine.batching import find_obstacle, is_predictable
+from engine.control import Run
+from engine.encoding.encoder import Encoder
 from engine.errors import BuildFailed, InvalidInput, TooLarge, UnsupportedLayer
 from engine.ir import traits
 from engine.ir.graph import Graph
-from engine.pipeline.races import on_each
-from engine.pipeline.turns import best_so_far
+from engine.pipeline.turns import Work, best_so_far
 from engine.placement.assign import Policy
-from engine.runtime.compiler import Build, Compiler
+from engine.runtime.compiler import Compiler
+from engine.runtime.plan import Plan
+from engine.text.model import TextModel
 
 _WARM_UP_RUNS = 2  # A backend may choose its kernels on one run, and record them on the next.
 _MOST_ROUNDS, _TURN_SECONDS, _ENOUGH_MS = 7, 0.02, 2000
@@ -29,7 +33,9 @@ _MERGED_ROWS, _MOST_MERGED_BYTES = 32, 2**26
 _MOST_WEIGHT_BYTES = 2**29
 
 
-def settle_device(lowered: Graph, policy: Policy, baseline: Baseline, threads: int) -> tuple[Graph, Policy]:
+def settle_device(
+    lowered: Graph, policy: Policy, baseline: Baseline, encoder: Encoder | None, threads: int
+) -> tuple[Graph, Policy]:
     """The graph with the outcome among its reasons, and the policy that gives the faster placement.
 
     The whole network is timed, since copies between backends are much of the cost.
@@ -37,7 +43,8 @@ def settle_device(lowered: Graph, policy: Policy, baseline: Baseline, threads: i
     device = policy.preferences[0] if policy.preferences else ""
     if not (policy.may_move_for_speed and device and policy.backends[device].may_wait) or policy.pins:
         return lowered, policy
-    if not baseline.feeds or (baseline.origin != "uploaded" and _takes_images_of_any_size(lowered)):
+    is_made_up = baseline.origin != "uploaded" and encoder is None
+    if not baseline.feeds or (is_made_up and _takes_images_of_any_size(lowered)):
         return _explained(lowered, f"without samples, {device} was not timed against the CPU"), policy
     build = Compiler(policy, threads).build(lowered)
     backends = {layer.backend for layer in build.plan.layers}
@@ -46,9 +53,17 @@ def settle_device(lowered: Graph, policy: Policy, baseline: Baseline, threads: i
         return lowered, policy
 
     on_cpu = replace(policy, preferences=policy.preferences[1:])
-    feed, what = _typical_run(lowered, baseline.feeds)
     try:
-        device_ms, cpu_ms = _best_ms([build, Compiler(on_cpu, threads).build(lowered)], feed)
+        plans = [build.plan, Compiler(on_cpu, threads).build(lowered).plan]
+        if isinstance(encoder, TextModel):
+            # Whether the device can join texts of different lengths decides more than its arithmetic does.
+            build.plan.join_texts(encoder.trial_texts(has_independent_rows=find_obstacle(lowered) is None))
+            feeds, outputs = _merged_texts(baseline.feeds), [encoder.info.output]
+            what = f"{len(feeds)} texts"
+        else:
+            feed, what = _typical_run(lowered, baseline.feeds)
+            feeds, outputs = [feed], None
+        device_ms, cpu_ms = _best_ms([partial(_run, plan, feeds, outputs) for plan in plans])
     except (BuildFailed, InvalidInput, TooLarge, UnsupportedLayer):
         return lowered, policy  # If the device is at fault, the guard will meet that and report it.
     reason = f"{what} took {device_ms:.3g} ms with {device}, and {cpu_ms:.3g} ms on the CPU"
@@ -78,8 +93,16 @@ def _typical_run(graph: Graph, feeds: Sequence[Mapping[str, Any]]) -> tuple[Mapp
     return merged, f"a batch of {rows * copies}"
 
 
-def _best_ms(builds: Sequence[Build], feed: Mapping[str, Any]) -> list[float]:
-    rivals = [on_each(build.plan.run, [feed]) for build in builds]
+def _merged_texts(feeds: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    """As many as a busy server would merge, from all over the samples."""
+    return [feeds[index] for index in np.linspace(0, len(feeds) - 1, _MERGED_ROWS).astype(int)]
+
+
+def _run(plan: Plan, feeds: Sequence[Mapping[str, Any]], outputs: Sequence[str] | None) -> object:
+    return plan.run_each(feeds, Run(), outputs)
+
+
+def _best_ms(rivals: Sequence[Work]) -> list[float]:
     for _ in range(_WARM_UP_RUNS):
         rivals[0]()
     for done, best in enumerate(islice(best_so_far(rivals, _TURN_SECONDS), _MOST_ROUNDS), 1):

@@ -136,7 +136,17 @@ def optimize(
 
     unquantized = partial(lowered, replace(lowering, quantized=None))
     outcome, policy = Verification(
-        source, as_asked, unquantized, placement, baseline, budget, split, raised, threads, on_trial
+        source,
+        as_asked,
+        unquantized,
+        placement,
+        baseline,
+        budget,
+        split,
+        raised,
+        threads,
+        on_trial,
+        task.encoder if task else None,
     ).run(simplified.policy)
     build = outcome.build
     # Rounding that depends on the batch would hide whether rows interact.

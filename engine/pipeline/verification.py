@@ -12,6 +12,7 @@ from engine.accuracy.holdout import Split
 from engine.accuracy.ladder import Ladder
 from engine.backends.base import BackendFailed
 from engine.description import RaisedLayer
+from engine.encoding.encoder import Encoder
 from engine.ir.graph import Graph
 from engine.options import Placement
 from engine.pipeline.devices import settle_device
@@ -33,12 +34,13 @@ class Verification:
     earlier: Sequence[RaisedLayer]
     threads: int
     on_trial: Callable[[], None]
+    encoder: Encoder | None
 
     def run(self, policy: Policy) -> tuple[Outcome, Policy]:
         """The policy comes back without any backend that broke down, or whose device was the slower."""
         graph = self.lowered
         try:
-            graph, policy = settle_device(graph, policy, self.baseline, self.threads)
+            graph, policy = settle_device(graph, policy, self.baseline, self.encoder, self.threads)
             outcome = self._under(graph, policy)
         except BackendFailed as failure:
             graph, policy = self.lowered, policy.without(failure.backend, str(failure).rstrip("."))

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from engine.backends.base import Texts
 from engine.description import TaskInfo, TensorInfo
 from engine.encoding.encoder import Encoder, Input
 from engine.errors import InvalidInput, did_you_mean
@@ -14,6 +15,8 @@ from engine.runtime.feeds import check_feed
 from engine.text.builtin_texts import PAIRS, TEXTS
 from engine.text.reading import Documents, Reader, Text, Tokens
 from engine.text.tokenizer import Tokenizer
+
+_TRIAL_LENGTHS = (7, 18, 11, 23)
 
 
 @dataclass(frozen=True)
@@ -119,6 +122,16 @@ class TextModel(Encoder):
 
     def built_in_samples(self) -> Sequence[Text]:
         return PAIRS if self.info.tasks[0] == "rerank" or self.info.entailment is not None else TEXTS
+
+    def trial_texts(self, *, has_independent_rows: bool) -> Texts:
+        """For a backend that joins texts: real ones, cut to lengths that it has to pad or pack."""
+        texts = sorted(self.tokenize(self.built_in_samples(), truncate=True), key=len, reverse=True)
+        samples = [
+            self.feed([Tokens(text.ids[:length], text.types[:length])])
+            for text, length in zip(texts, _TRIAL_LENGTHS, strict=False)
+        ]
+        masks = [wanted.name for wanted in self.inputs if wanted.content == "ones"]
+        return Texts(samples, masks, self.info.max_tokens or 0, has_independent_rows)
 
     def _tokens_in(self, feed: Mapping[str, Array]) -> list[Tokens]:
         """The rows of a feed that someone else tokenized, without their padding."""

@@ -4,9 +4,11 @@ import pytest
 
 from engine import Options, optimize
 from engine.backends.cpu_acc import CpuAcc
+from engine.backends.cpu_acc.runner import Runner
 from engine.backends.gpu_acc import GpuAcc
 from engine.pipeline import turns
 from tests.engine.models import FP16, Model, distance, mlp, named, normal, onnx_runtime, weights
+from tests.engine.text.folders import TEXTS, write_folder
 
 FEED = {"x": normal(1, 32)}
 
@@ -14,7 +16,7 @@ FEED = {"x": normal(1, 32)}
 @pytest.fixture
 def placement_ignores_the_clock(monkeypatch):
     """Here the choice of a device does not."""
-    monkeypatch.setattr("engine.pipeline.races._LEAST_GAIN_MS", float("inf"))
+    monkeypatch.setattr("engine.pipeline.verification.with_faster_placement", lambda outcome, *rest: outcome)
 
 
 @pytest.fixture
@@ -76,3 +78,17 @@ def test_an_image_of_any_size_is_timed_only_on_samples(costs, samples, winner):
     proto = model.build(model.Conv(model.input("x", [1, 3, "h", "w"]), normal(8, 3, 1, 1), name="conv"))
     layer = named(optimize(proto, samples=samples), "conv")
     assert (layer.backend, "without samples" in layer.reason) == (winner, not samples)
+
+
+@pytest.mark.parametrize(("joins", "winner"), [(True, "GpuAcc"), (False, "CpuAcc")])
+def test_texts_go_to_the_gpu_only_if_it_can_join_them(simulated, tmp_path, monkeypatch, joins, winner):
+    """A run costs the GPU 10 ms, whatever its size. The CPU takes 100 ms for all."""
+    packed, cpu_runs = Runner.run_packed, []
+    monkeypatch.setattr(Runner, "run_packed", lambda *given: cpu_runs.append(1) or packed(*given))
+    monkeypatch.setattr(turns, "perf_counter", lambda: simulated.counts["waits"] / 100 + len(cpu_runs) / 10)
+    if not joins:
+        monkeypatch.setattr(GpuAcc, "join_texts", staticmethod(lambda *given: None))
+    network = optimize(write_folder(tmp_path), Options(**FP16), TEXTS[:2], text=tmp_path)
+    [reason] = {layer.reason for layer in network.layers if layer.op == "FullyConnected"}
+    assert {layer.backend for layer in network.layers} == {winner}
+    assert reason == f"32 texts took {10 if joins else 320} ms with GpuAcc, and 100 ms on the CPU"
