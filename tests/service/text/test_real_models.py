@@ -1,6 +1,6 @@
 """Public models, from hf:// to an answer in fp16, against the libraries that they were published for.
 
-These take several minutes and 2.5 GB of downloads.
+These take several minutes and several GB of downloads.
 """
 
 import os
