@@ -1,5 +1,6 @@
-"""What each quantized layer saves, so that the search spends the budget where it buys the most."""
+"""What each quantized layer saves, and what a trial costs: the search spends its budget and its time by these."""
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,13 +11,9 @@ from engine.ir.graph import FULLY_CONNECTED
 from engine.runtime.plan import Plan
 
 
-def savings(ladder: Ladder, plan: Plan, baseline: Baseline) -> dict[str, float]:
-    """Each layer's share of the quantized weights, plus its share of their multiplications on the samples.
-
-    The two differ: an embedding table multiplies nothing, and a first convolution uses each weight for every pixel.
-    """
-    sizes = ladder.quantized_sizes
-    work = dict.fromkeys(sizes, 0)
+def multiplications(ladder: Ladder, plan: Plan, baseline: Baseline) -> Counter[str]:
+    """Those of each lowered product, on the samples."""
+    sizes, work = ladder.half_sizes | ladder.quantized_sizes, Counter[str]()
 
     def observe(name: str, ms: float, tensors: Mapping[str, Any]) -> None:
         if name in sizes and (kind := ladder.layers[name].kind) in traits.WEIGHTED:
@@ -26,5 +23,14 @@ def savings(ladder: Ladder, plan: Plan, baseline: Baseline) -> dict[str, float]:
 
     if sizes:
         baseline.run(plan, observe)
-    all_weights, all_work = sum(sizes.values()) or 1, sum(work.values()) or 1
+    return work
+
+
+def savings(ladder: Ladder, work: Counter[str]) -> dict[str, float]:
+    """Each layer's share of the quantized weights, plus its share of their multiplications.
+
+    The two differ: an embedding table multiplies nothing, and a first convolution uses each weight for every pixel.
+    """
+    sizes = ladder.quantized_sizes
+    all_weights, all_work = sum(sizes.values()) or 1, sum(work[name] for name in sizes) or 1
     return {name: sizes[name] / all_weights + work[name] / all_work for name in sizes}

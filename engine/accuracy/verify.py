@@ -16,7 +16,7 @@ from engine.accuracy.ladder import WIDE_DATA, Ladder, rung_of
 from engine.accuracy.promotion import Evaluator, Promotion, choose_promotions
 from engine.accuracy.randomness import repeating_pins, seeded
 from engine.accuracy.ranges import near_the_limit
-from engine.accuracy.savings import savings
+from engine.accuracy.savings import multiplications
 from engine.accuracy.segments import Promoted, Segment, cut
 from engine.backends import backend_class
 from engine.control import Run
@@ -177,7 +177,7 @@ class Verifier:
             Evaluator(self._ladder, segments, some.in_baseline(self._baseline), self._budget, self._on_trial)
             for some in (examples, ranked)
         )
-        saved = savings(self._ladder, current.measured.plan, ranked.in_baseline(self._baseline))
+        work = multiplications(self._ladder, current.measured.plan, ranked.in_baseline(self._baseline))
         aim, start = _AIM_WITH_HELD_OUT if len(examples) < len(self._split.reported) else 1, current
         if aim == 1 and self._baseline.origin == "synthetic":
             aim = _AIM_WITH_MADE_UP
@@ -199,7 +199,7 @@ class Verifier:
                 widest = self._with_everything_promoted(current)
                 return widest if self.usage(widest) > 1 or len(segments) == 1 else current
             allowance = aim if current is start and seen > aim else aim * min(shown, 1)
-            promotions = choose_promotions(self._ladder, kept, deciding, ranking, allowance, saved)
+            promotions = choose_promotions(self._ladder, kept, deciding, ranking, allowance, work)
             if not promotions:
                 break
             found = [self._record(name, promotion, seen_count) for name, promotion in promotions.items()]

@@ -22,6 +22,18 @@ def test_the_most_bytes_stay_lowered_and_a_small_layer_fills_the_rest():
     assert search(list(harm), adding_as_squares(harm), 3.3, savings=sizes) == {"small": 2, "medium": 3}
 
 
+@pytest.mark.parametrize("savings", [None, 1])
+def test_with_few_trials_the_answer_is_coarser_and_still_within_the_budget(savings):
+    harm = {f"layer{index}": 1.0 + index % 7 for index in range(2000)}
+    tried, error_of = [], adding_as_squares(harm)
+    worth = savings and dict.fromkeys(harm, savings)
+    raised = search(
+        list(harm), lambda lowered: tried.append(1) or error_of(lowered), 150, savings=worth, trials=8
+    )
+    assert 140 < error_of(harm.keys() - raised.keys()) <= 150
+    assert len(tried) < 30
+
+
 def chain(blocks):
     model = Model()
     x = model.input("x", ["rows", 16])
