@@ -24,6 +24,7 @@ from engine.tasks import TASKS
 from engine.tasks.base import Candidate
 from engine.tasks.head import Head
 from engine.text import fitting
+from engine.text.builtin_texts import TEXTS
 from engine.text.model import TextModel
 from engine.text.settings import TOKENIZER
 
@@ -54,7 +55,10 @@ class Extended:
         encoder = self.encoder
         self._complete_info(reference)
         given = read_samples(samples, self.source.inputs, encoder.info)
-        items = encoder.sample_items(given or encoder.built_in_samples(), self.source.inputs)
+        # The first edition calibrated an NLI model on single texts, and pairs would change its answers.
+        took_no_pairs = not self.folder.is_current and encoder.info.entailment is not None
+        built_in = TEXTS if took_no_pairs else encoder.built_in_samples()
+        items = encoder.sample_items(given or built_in, self.source.inputs)
         baseline = take_baseline(
             self.graph, reference, [encoder.feed([item]) for item in items], predictable=predictable
         )

@@ -165,3 +165,14 @@ def test_batches_hold_every_text_once_within_the_budget(lengths, threads):
     assert sorted(order) == list(range(len(lengths)))
     assert [lengths[position] for position in order] == sorted(lengths)
     assert all(len(batch) == 1 or sum(lengths[position] for position in batch) <= 20 for batch in batches)
+
+
+def test_an_nli_model_of_the_first_edition_answers_as_any_classifier_did(tmp_path):
+    def answers(label):
+        path = write_folder(tmp_path, bert(3), {"config.json": {"id2label": {0: label}}})
+        network = optimize(
+            path, Options(reduce_fp32_to_int8=True), text=tmp_path, edition=engine.FIRST_EDITION
+        )
+        return network.run_texts(["a", ("Dogs bark at night.", "b")])
+
+    np.testing.assert_array_equal(answers("entailment"), answers("joy"))
