@@ -5284,7 +5284,7 @@ components:
             type: string
           - type: 'null'
           default: null
-          description: Chooses the model's prompt of that name. For the first two, `query`, and `document` or `passage`,
+          description: Chooses the model's prompt of that name. For the first two, names such as `query` and `passage`
             do too.
           title: Input Type
         texts:
@@ -5738,7 +5738,8 @@ components:
           - type: string
           - type: 'null'
           default: null
-          description: Which of the model's prompts goes before each text.
+          description: Which of the model's prompts goes before each text. An empty name asks for none, not even
+            the default.
           title: Prompt Name
         modality:
           default: text
@@ -8627,7 +8628,8 @@ components:
           - type: string
           - type: 'null'
           default: null
-          description: Which of the model's prompts goes before each text.
+          description: Which of the model's prompts goes before each text. An empty name asks for none, not even
+            the default.
           title: Prompt Name
       required:
       - input

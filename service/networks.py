@@ -75,14 +75,20 @@ class Networks:
         self, task: str | None, modality: str, preferred: str | None, made_for: Collection[str] = ()
     ) -> str:
         """The name for a request that gives none. With no `task`, any will do whose first is among `made_for`."""
-        names = []
-        for name in self.registry.names():
+
+        async def suits(ref: str) -> bool:
             with suppress(NotFound, StoreUnavailable):
-                record = self.registry.resolve(name).record
+                record = self.registry.resolve(ref).record
                 tasks = await self._tasks(record) if record.has_tasks and record.modality == modality else []
-                if tasks and task in (None, *tasks) and (not made_for or tasks[0] in made_for):
-                    names.append(name)
-        if preferred and (preferred.partition(":")[0] in names or not names):
+                return bool(tasks) and task in (None, *tasks) and (not made_for or tasks[0] in made_for)
+            return False
+
+        if preferred:
+            await self.resolve(preferred)  # If it is missing, no other model may answer in its place.
+            if await suits(preferred):
+                return preferred
+        names = [name for name in self.registry.names() if await suits(name)]
+        if preferred and not names:
             return preferred
         if len(names) == 1:
             return names[0]

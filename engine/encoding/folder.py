@@ -49,6 +49,7 @@ class PipelineConfig(BaseModel):
     prompts: dict[str, str | None] | None = None
     default_prompt_name: str | None = None
     truncate_dim: PositiveInt | None = None
+    max_active_dims: Any = None
 
 
 class _Module(BaseModel):

@@ -17,6 +17,16 @@ if TYPE_CHECKING:
 MOST_PIXELS = 50_000_000
 _LONGEST_SHAPE = 16
 _FORMATS = ("JPEG", "PNG", "WEBP")
+_ORIENTATION = 0x0112
+_TURNS = {
+    2: "FLIP_LEFT_RIGHT",
+    3: "ROTATE_180",
+    4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE",
+    6: "ROTATE_270",
+    7: "TRANSVERSE",
+    8: "ROTATE_90",
+}
 
 
 def from_base64(text: str, label: str) -> bytes:
@@ -33,7 +43,7 @@ def from_base64(text: str, label: str) -> bytes:
 
 def decode(content: bytes, label: str, how: Preprocessing, max_pixels: int = MOST_PIXELS) -> Array:
     """Bytes of the shape [height, width, 3]."""
-    from PIL import Image, ImageOps, UnidentifiedImageError
+    from PIL import Image, UnidentifiedImageError
 
     too_large = (
         f"{label} has more than {max_pixels:,} pixels (the server's --max-image-pixels). Scale it down."
@@ -42,8 +52,7 @@ def decode(content: bytes, label: str, how: Preprocessing, max_pixels: int = MOS
         image: Image.Image = Image.open(io.BytesIO(content), formats=_FORMATS)  # This reads only the header.
         if image.width * image.height > max_pixels:
             raise TooLarge(too_large)
-        ImageOps.exif_transpose(image, in_place=True)
-        return np.asarray(_framed(_in_rgb(image), how))
+        return np.asarray(_framed(_in_rgb(_upright(image)), how))
     except (EngineError, MemoryError):
         raise
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
@@ -52,6 +61,18 @@ def decode(content: bytes, label: str, how: Preprocessing, max_pixels: int = MOS
         raise InvalidInput(f"{label} is not a JPEG, PNG or WebP file, or its header is damaged.") from None
     except Exception as error:  # Pillow reports damage with every kind of exception.
         raise InvalidInput(f"{label} is damaged: {error!s:.200}.") from None
+
+
+def _upright(image: "Image") -> "Image":
+    """Pillow's `exif_transpose` also writes the other tags anew, and fails on any that a camera got wrong."""
+    from PIL.Image import Transpose
+
+    image.load()
+    try:
+        turn = _TURNS.get(image.getexif().get(_ORIENTATION, 1))
+    except Exception:  # Viewers show such a picture as it is stored.
+        return image
+    return image.transpose(Transpose[turn]) if turn else image
 
 
 def _framed(image: "Image", how: Preprocessing) -> "Image":

@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field, PositiveInt, ValidationError
 from engine.encoding.folder import Folder, unsupported
 from engine.errors import InvalidModel
 
-PREPROCESSOR = "preprocessor_config.json"
+PREPROCESSOR, PROCESSOR = "preprocessor_config.json", "processor_config.json"
 _BILINEAR, _BICUBIC = 2, 3  # Pillow's numbers.
 _FILTERS = {"nearest": 0, "lanczos": 1, "bilinear": _BILINEAR, "bicubic": _BICUBIC, "box": 4, "hamming": 5}
 _LARGEST_SIDE = 8192
@@ -89,6 +89,12 @@ class _Processor(BaseModel, extra="allow"):
     image_std: _Channels = 0.5
 
 
+class _Processors(BaseModel):
+    """What transformers saves for a model that has a tokenizer too. It beats an image processor's own file."""
+
+    image_processor: _Processor | None = None
+
+
 class _Timm(BaseModel):
     input_size: tuple[Literal[3], PositiveInt, PositiveInt]
     interpolation: Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"] = "bicubic"
@@ -99,7 +105,12 @@ class _Timm(BaseModel):
 
 
 def describes_images(folder: Folder) -> bool:
-    return folder.has(PREPROCESSOR) or "pretrained_cfg" in (folder.model_config.model_extra or {})
+    is_timm = "pretrained_cfg" in (folder.model_config.model_extra or {})
+    return is_timm or folder.has(_processor_file(folder))
+
+
+def _processor_file(folder: Folder) -> str:
+    return PROCESSOR if folder.config(PROCESSOR, _Processors).image_processor else PREPROCESSOR
 
 
 def read_preprocessing(folder: Folder) -> Preprocessing:
@@ -116,7 +127,7 @@ def read_preprocessing(folder: Folder) -> Preprocessing:
         kept > whole for kept, whole in zip(found.size, scaled, strict=True)
     ):
         raise unsupported(
-            "config.json" if timm else PREPROCESSOR, "size", f"{found.scaled}, cut to {found.size}"
+            "config.json" if timm else _processor_file(folder), "size", f"{found.scaled}, cut to {found.size}"
         )
     return found
 
@@ -136,16 +147,17 @@ def _of_timm(config: _Timm) -> Preprocessing:
 
 
 def _of_transformers(folder: Folder) -> Preprocessing:
-    given = folder.config(PREPROCESSOR, _Processor)
+    file = _processor_file(folder)
+    given = folder.config(PROCESSOR, _Processors).image_processor or folder.config(PREPROCESSOR, _Processor)
     named = given.image_processor_type or given.feature_extractor_type or folder.model_config.model_type or ""
     kind = named.lower().partition("imageprocessor")[0].partition("featureextractor")[0]
     if kind not in _PROCESSORS:
-        raise unsupported(PREPROCESSOR, "image_processor_type", named)
+        raise unsupported(file, "image_processor_type", named)
     for name, value in (given.model_extra or {}).items():
         if value and name not in _HARMLESS and not name.startswith("_"):
-            raise unsupported(PREPROCESSOR, name, value)
+            raise unsupported(file, name, value)
     if not given.do_resize:
-        raise unsupported(PREPROCESSOR, "do_resize", False)
+        raise unsupported(file, "do_resize", False)
     defaults = _PROCESSORS[kind]
     config = _Processor.model_validate(defaults | given.model_dump(exclude_unset=True, exclude_none=True))
     is_square = (
@@ -153,20 +165,20 @@ def _of_transformers(folder: Folder) -> Preprocessing:
         if config.default_to_square is None
         else config.default_to_square
     )
-    scaled = size = _size("size", config.size, is_square)
+    scaled = size = _size(file, "size", config.size, is_square)
     if kind == "convnext" and isinstance(scaled, int):
         size = scaled, scaled
         scaled = size if scaled >= _CONVNEXT_SQUASHES_FROM else int(scaled / (config.crop_pct or 1))
     elif config.do_center_crop:
-        size = _size("crop_size", config.crop_size or 0, True)
+        size = _size(file, "crop_size", config.crop_size or 0, True)
     if isinstance(size, int):  # Each image would have a shape of its own.
-        raise unsupported(PREPROCESSOR, "do_center_crop", False)
+        raise unsupported(file, "do_center_crop", False)
     mean, deviation = (config.image_mean, config.image_std) if config.do_normalize else (0, 1)
     factor = config.rescale_factor if config.do_rescale else 1
     return Preprocessing(scaled, size, config.resample, *_normalizing(factor, mean, deviation))
 
 
-def _size(name: str, given: int | dict[str, int | None], is_square: bool) -> tuple[int, int] | int:
+def _size(file: str, name: str, given: int | dict[str, int | None], is_square: bool) -> tuple[int, int] | int:
     if isinstance(given, int):
         return (given, given) if is_square else given
     sides = {key: side for key, side in given.items() if side}
@@ -174,7 +186,7 @@ def _size(name: str, given: int | dict[str, int | None], is_square: bool) -> tup
         return sides["height"], sides["width"]
     if sides.keys() == {"shortest_edge"}:
         return sides["shortest_edge"]
-    raise unsupported(PREPROCESSOR, name, given)
+    raise unsupported(file, name, given)
 
 
 def _normalizing(factor: float, mean: _Channels, deviation: _Channels) -> tuple[list[float], list[float]]:

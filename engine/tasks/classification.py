@@ -49,6 +49,13 @@ def _extend(model: Candidate) -> Extension | None:
         return None
     if model.options.pooling:
         raise InvalidOptions('this model gives one row for each text already. Leave "pooling" out.')
+    if unused := model.options.prompts.keys() - {
+        model.options.default_prompt or model.folder.pipeline_config.default_prompt_name
+    }:
+        raise InvalidOptions(
+            f'no request to a classifier or a reranker can name the prompt "{min(unused):.80}". '
+            'Make it the "default_prompt", or leave it out.'
+        )
     config, size = model.folder.model_config, (logits.shape or [None])[-1]
     classes = size if isinstance(size, int) else len(config.id2label or ())
     function = "sigmoid" if classes == 1 or config.problem_type == "multi_label_classification" else "softmax"

@@ -25,7 +25,7 @@ class TokenVectorsRequest(CuttingRequest):
     input: SkipValidation[str | list[str]]
     """A text, or several. Token ids are refused."""
     prompt_name: str | None = None
-    """Which of the model's prompts goes before each text."""
+    """Which of the model's prompts goes before each text. An empty name asks for none, not even the default."""
 
 
 class EmbeddingsRequest(TokenVectorsRequest):

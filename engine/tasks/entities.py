@@ -1,14 +1,16 @@
 """Finds names and other spans in texts, with a model that labels each token."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import accumulate, groupby, pairwise
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from pydantic import SkipValidation
 
 from engine.encoding.encoder import Encoder
+from engine.errors import InvalidOptions
 from engine.ir.dtypes import Array
 from engine.tasks.base import Answers, Candidate, Extension, Limits, Reading, Schema, Task, TaskRequest
 from engine.tasks.inputs import texts_in
@@ -21,6 +23,10 @@ if TYPE_CHECKING:
 
 _OUTSIDE = "O"
 _OVERLAP_SHARE = 4
+# White space, or a letter of a script that has none between its words: Thai to Burmese, Khmer, Chinese, Japanese.
+_BETWEEN_WORDS = re.compile(
+    r"[\s\u0e00-\u109f\u1780-\u17ff\u2e80-\u9fff\uf900-\ufaff\uff00-\uff9f\U00020000-\U0003ffff]"
+)
 
 
 class EntitiesRequest(TaskRequest):
@@ -67,6 +73,8 @@ def _extend(model: Candidate) -> Extension | None:
         return None
     if not (config.is_a("ForTokenClassification") or len(config.id2label or ()) == (logits.shape or [0])[-1]):
         return None
+    if model.options.prompts or model.options.default_prompt:
+        raise InvalidOptions('entities are found in the text as it is sent. Leave "prompts" out.')
     return Extension(
         {"scores": model.head.scores(model.head.widened(logits.name), "Softmax")}, {"function": "softmax"}
     )
@@ -101,7 +109,11 @@ def _finish(request: EntitiesRequest, answers: Answers) -> dict[str, Any]:
     for source, group in groupby(zip(answers.items, answers.rows, strict=True), lambda pair: pair[0].source):
         scored = list(group)
         units = _labelled(
-            scored[0][0].pieces, _scores_of_text(scored), answers.info.labels, request.aggregation
+            texts[source],
+            scored[0][0].pieces,
+            _scores_of_text(scored),
+            answers.info.labels,
+            request.aggregation,
         )
         for label, scores, start, end in units if request.aggregation == "none" else _joined(units):
             text = texts[source][start:end]
@@ -133,11 +145,27 @@ _Unit = tuple[str, list[float], int, int]
 """A label, the scores of its parts, its first character, and the one after its last."""
 
 
+def _words(text: str, pieces: "Sequence[Piece]") -> list[int]:
+    """The number of each token's word. Some tokenizers take a Chinese sentence for one word, or any whole text."""
+
+    def begins_word(before: "Piece", piece: "Piece") -> bool:
+        (*_, end, word_before), (*_, start, _, word) = before, piece
+        if word != word_before:
+            return True
+        # Tokens that share a letter stay together, and so does a lone space with what it precedes.
+        last = max(end - 1, 0)
+        return (
+            start >= end and not text[last].isspace() and bool(_BETWEEN_WORDS.search(text, last, start + 1))
+        )
+
+    return list(accumulate((begins_word(*pair) for pair in pairwise(pieces)), initial=0))
+
+
 def _labelled(
-    pieces: "Sequence[Piece]", scores: Array, labels: Sequence[str], aggregation: str
+    text: str, pieces: "Sequence[Piece]", scores: Array, labels: Sequence[str], aggregation: str
 ) -> Iterator[_Unit]:
-    by_word = aggregation not in ("simple", "none")
-    for _, group in groupby(range(len(pieces)), lambda place: pieces[place][-1] if by_word else place):
+    words = range(len(pieces)) if aggregation in ("simple", "none") else _words(text, pieces)
+    for _, group in groupby(range(len(pieces)), words.__getitem__):
         places = list(group)
         rows = scores[places[0] : places[-1] + 1]
         row = (

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from engine.encoding.folder import Splade
+from engine.encoding.folder import Splade, unsupported
 from engine.errors import InvalidModel
 from engine.tasks.base import Answers, Candidate, Extension, Schema, Task
 from engine.tasks.embedding import TokenVectorsRequest
@@ -30,6 +30,8 @@ def _extend(model: Candidate) -> Extension | None:
         raise InvalidModel(
             'a sparse vector needs the "logits" of a masked-language head, and no other step or pooling.'
         )
+    if (most := model.folder.pipeline_config.max_active_dims) is not None:
+        raise unsupported("config_sentence_transformers.json", "max_active_dims", most)
     weights = head.widened(logits.name)
     if step.pooling_strategy == "max":  # The functions below only rise, so they need only the largest.
         weights = head.along("pooling", "ReduceMax", weights, 1, keepdims=0)

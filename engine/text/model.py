@@ -164,7 +164,7 @@ class TextModel(Encoder):
         prompts = self.info.prompts
         if name is None:
             return self.info.default_prompt_name or ""
-        if name not in prompts:
+        if name and name not in prompts:
             known = ", ".join(f'"{known}"' for known in prompts) or "none"
             raise InvalidInput(
                 f'the model has no prompt "{name:.80}"; it has {known}.{did_you_mean(name, prompts)}'

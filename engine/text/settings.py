@@ -54,6 +54,8 @@ class _TokenizerConfig(BaseModel, extra="allow"):
     add_prefix_space: bool | None = None
     split_special_tokens: bool = False
     added_tokens_decoder: dict[int, dict[str, Any]] = {}
+    additional_special_tokens: list[Any] | None = None
+    extra_special_tokens: list[Any] | dict[str, Any] | None = None
 
 
 class _EncoderConfig(BaseModel, extra="allow"):
@@ -233,6 +235,10 @@ def _lay_over(document: dict[str, Any], config: _TokenizerConfig, kind: str) -> 
         for content in (*special, *_BERT_TOKENS * (is_bert and not special))
         if isinstance(vocabulary, dict) and content in vocabulary
     ]
+    for extras in filter(None, (config.extra_special_tokens, config.additional_special_tokens)):
+        for token in extras.values() if isinstance(extras, dict) else extras:
+            content = token["content"] if isinstance(token, dict) else token
+            wanted.append({"id": 0, "content": content, "special": True})  # The library finds the id itself.
     for token in wanted:
         if token["content"] not in known:
             known.add(token["content"])

@@ -64,7 +64,9 @@ def read_texts(path: Path, blob: Blob, reader: Reader) -> list[Text]:
     label, suffix = f"the sample {quoted(blob.name)}", text_suffix(blob)
     content = read_unicode(path, label)
     if suffix == ".jsonl":
-        texts = _by_line(content, label, lambda line: _from_json(line, _named_fields))
+        texts = _by_line(
+            content, label, lambda line: _from_json(line, lambda fields: _named_fields(fields, reader))
+        )
     elif suffix == ".txt" and "\t" not in content:
         # A text ends with its line, so a quotation mark that is left open never joins two.
         lines = enumerate(content.split("\n"), 1)
@@ -72,7 +74,7 @@ def read_texts(path: Path, blob: Blob, reader: Reader) -> list[Text]:
         texts = _from_table(rows, label, reader)
     else:
         rows = read_rows(content, label, None if suffix == ".csv" else "\t")
-        texts = _from_table(rows, label, reader, may_be_ragged=suffix != ".csv")
+        texts = _from_table(rows, label, reader, is_table=suffix != ".txt", may_be_ragged=suffix != ".csv")
     if not texts:
         raise InvalidInput(f"{label} holds no text.")
     return texts
@@ -121,8 +123,26 @@ def _from_json(line: str, pick: Callable[[dict[str, Any]], Any]) -> Text:
     raise ValueError('is not a string, a pair of them, {"text": ...} or {"query": ..., "document": ...}')
 
 
-def _named_fields(fields: dict[str, Any]) -> list[Any]:
+def _half_a_pair(fields: dict[str, Any], reader: Reader) -> str | None:
+    """Whether a model of pairs would get one text, while a sentence beside it under another name is dropped."""
+    names = list(fields)
+    if reader.pairs != "together" or len(places := _named_places(names)) != 1:
+        return None
+    [known] = (names[place] for place in places)
+    for name, value in fields.items():
+        is_sentence = isinstance(value, str) and len(value.split()) > _MOST_WORDS_IN_LABEL
+        if is_sentence and name != known and plain_name(name) not in _LABEL_NAMES:
+            return (
+                f'has {quoted(known)} and {quoted(name)}. If they are a pair, call them "text" and "text_pair", '
+                "and otherwise leave one out"
+            )
+    return None
+
+
+def _named_fields(fields: dict[str, Any], reader: Reader) -> list[Any]:
     given = [(name, value) for name, value in fields.items() if value is not None]
+    if fault := _half_a_pair(dict(given), reader):
+        raise ValueError(fault)
     return [given[place][1] for place in _named_places([name for name, _ in given])]
 
 
@@ -137,18 +157,23 @@ def _named_places(names: Sequence[str]) -> list[int]:
     return [plain.index(name) for name in pair] if pair else found
 
 
-def _from_table(rows: list[Row], label: str, reader: Reader, *, may_be_ragged: bool = False) -> list[Text]:
+def _from_table(
+    rows: list[Row], label: str, reader: Reader, *, is_table: bool = False, may_be_ragged: bool = False
+) -> list[Text]:
     if found := _named_header(rows, label):
         start, columns = found
         header, rows = rows[start], rows[start + 1 :]
         _check_width(rows, len(header.cells), label)
+        if rows and (fault := _half_a_pair(dict(zip(header.cells, rows[0].cells, strict=False)), reader)):
+            raise InvalidInput(f"line {header.line} of {label} {fault}.")
         return [text for row in rows if (text := _text_in(row, columns, label))]
     if all(len(row.filled) == 1 for row in rows):
         if rows and plain_name(rows[0].filled[0]) in _LABEL_NAMES:
             raise InvalidInput(
                 f"{label} has only the column {quoted(rows[0].filled[0])}. {_NAME_THE_COLUMNS}"
             )
-        return [row.filled[0] for row in rows]
+        has_header = is_table and len(rows) > 2 and _is_header([Row(row.line, row.filled) for row in rows])
+        return [row.filled[0] for row in rows[has_header:]]
 
     body = _without_titles(rows)
     if any(len(row.filled) != len(body[0].filled) for row in body):

@@ -33,7 +33,8 @@ def declared_change(served: TaskInfo, wanted: TaskInfo) -> str | None:
     if served.generates:
         return None
     if served.labels:
-        if served.tasks[0] != "rerank" and set(served.labels) != set(wanted.labels):
+        # One logit may rank, but if it has a name, such as "toxic", clients read it by that.
+        if served.labels != ["LABEL_0"] and set(served.labels) != set(wanted.labels):
             return f"its labels would change from {served.labels!s:.200} to {wanted.labels!s:.200}"
         return None
     before, after = _vector_settings(served), _vector_settings(wanted)

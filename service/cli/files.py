@@ -15,10 +15,10 @@ from engine import convert_tensor
 from engine.errors import EngineError, InvalidInput
 from service.cli.connection import BadUsage
 from service.client import Sample
-from service.client.locations import external_data_names
 from service.errors import MalformedRequest
 from service.storage.records import TEXT_SUFFIXES
 from service.wire.documents import dump_json, parse_json
+from service.wire.locations import external_data_names
 from service.wire.numpy_files import NUMPY_MAGIC, read_arrays
 from service.wire.values import decode_value, encode_value
 

@@ -11,9 +11,9 @@ from pathlib import Path, PurePosixPath
 import yaml
 
 from service.client.exporting import TOWERS, export_model, export_tokenizer
-from service.client.locations import external_data_names
-from service.client.repositories import HUB_PREFIX, Repository, UnusableFolder, open_repository
-from service.wire.folder_layout import MODULES, SENTENCE_FILES, TOKENIZER
+from service.client.repositories import Repository, UnusableFolder, open_repository
+from service.wire.folder_layout import HUB_PREFIX, MODULES, SENTENCE_FILES, TOKENIZER
+from service.wire.locations import external_data_names, may_take_tokens
 
 _SIZES = ("model_type", "hidden_size", "num_hidden_layers", "vocab_size")
 
@@ -65,7 +65,8 @@ def model_files(place: str, file: str | None, *, is_sparse: bool = False) -> Ite
                 for each in external_data_names(model)
             }
             data = {each: folder.fetch(path) for each, path in beside.items() if path in folder.names}
-        if takes_texts and TOKENIZER not in text:
+        # A speech model has a vocabulary too, for what it writes.
+        if takes_texts and TOKENIZER not in text and may_take_tokens(model):
             text[TOKENIZER] = export_tokenizer(folder, folder.encoder, Path(scratch))
         yield ModelFiles(model, data, text)
 

@@ -7,9 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from service.wire.folder_layout import Layout
-
-HUB_PREFIX = "hf://"
+from service.wire.folder_layout import HUB_PREFIX, Layout, names_in
 
 
 class UnusableFolder(ValueError):
@@ -32,12 +30,7 @@ class Repository(Layout):
 def open_repository(place: str) -> Repository:
     if place.startswith(HUB_PREFIX):
         return _on_the_hub(place.removeprefix(HUB_PREFIX))
-    root = Path(place)
-    paths = (path.relative_to(root) for pattern in ("*", "*/*", "*/*/*") for path in root.glob(pattern))
-    visible = (path for path in paths if not any(part.startswith(".") for part in path.parts))
-    return Repository(
-        place, None, {path.as_posix() for path in visible if (root / path).is_file()}, root.joinpath
-    )
+    return Repository(place, None, names_in(Path(place)), Path(place).joinpath)
 
 
 def _on_the_hub(address: str) -> Repository:
@@ -61,7 +54,7 @@ def _on_the_hub(address: str) -> Repository:
         commit = reference.read_text() if reference.is_file() else revision
         if not (commit and (snapshot := cache / "snapshots" / commit).is_dir()):
             raise UnusableFolder(f'"{name}" is not in the cache, and HF_HUB_OFFLINE forbids fetching it.')
-        return Repository(name, commit, open_repository(str(snapshot)).names, snapshot.joinpath)
+        return Repository(name, commit, names_in(snapshot), snapshot.joinpath)
     info = ask(huggingface_hub.model_info, revision=revision or None)
 
     def fetch(file: str) -> Path:

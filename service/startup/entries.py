@@ -2,10 +2,13 @@
 
 import hashlib
 import json
+import os
 import re
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+import xxhash
 import yaml
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -15,9 +18,10 @@ from engine.precisions import PRECISIONS
 from service.catalog.refs import NAME_PATTERN, check_name, is_network_id, parse_name_ref
 from service.errors import CannotStart, NotFound, quoted
 from service.settings import Settings
+from service.wire.folder_layout import HUB_PREFIX, names_in
+from service.wire.locations import external_data_names
 
 AUTO = "auto"
-_HUB_PREFIX = "hf://"
 _OPTION_OF = {"fp32": None, AUTO: None} | {each.name: each.option for each in PRECISIONS}
 
 
@@ -37,21 +41,25 @@ class Entry(BaseModel):
         return f"the model {quoted(self.name)} ({self.source})"
 
     def digest(self) -> str:
-        """It changes with the entry, and with the files on this machine that it names."""
-        roots = [*self.samples, *[Path(self.source)] * (not self.source.startswith(_HUB_PREFIX))]
-        files = (
-            file
-            for root in roots
-            for file in sorted(root.rglob("*") if root.is_dir() else root.parent.glob(f"{root.name}*"))
+        """It changes with the entry, and with the content of the files on this machine that it names.
+
+        Their times would not do: each replica's copy has its own, and some images give every file the same.
+        """
+        sampled = (file for path in self.samples for file in [path, *sorted(path.rglob("*"))])
+        digest = hashlib.sha256(
+            json.dumps(self.model_dump(mode="json", exclude={"replace"}), sort_keys=True).encode()
         )
-        stamps = [
-            (str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files if file.is_file()
-        ]
-        # A copy of the samples in each replica has its own time, and they are small enough to read.
-        sampled = [hashlib.sha256(path.read_bytes()).hexdigest() for path in self.samples if path.is_file()]
-        others = [stamp for stamp in stamps if Path(stamp[0]) not in self.samples]
-        own = self.model_dump(mode="json", exclude={"replace"})
-        return hashlib.sha256(json.dumps([own, sampled, others], sort_keys=True).encode()).hexdigest()
+        for file in filter(Path.is_file, [*sampled, *self._model_files()]):
+            with suppress(PermissionError), file.open("rb") as content:  # The upload may not need it.
+                digest.update(os.fsencode(file) + hashlib.file_digest(content, xxhash.xxh3_128).digest())
+        return digest.hexdigest()
+
+    def _model_files(self) -> list[Path]:
+        if self.source.startswith(HUB_PREFIX):
+            return []
+        if (path := Path(self.source)).is_dir():
+            return [path / name for name in sorted(names_in(path))]
+        return [path, *(path.parent / name for name in external_data_names(path))]
 
 
 def read_entries(settings: Settings) -> list[Entry]:
@@ -136,14 +144,14 @@ def _checked(fields: Any, folder: Path, usual_precision: str) -> Entry:
     except ValidationError as error:
         raise ValueError(" ".join(map(_explain, error.errors()[:5]))) from None
 
-    is_on_hub = entry.source.startswith(_HUB_PREFIX)
+    is_on_hub = entry.source.startswith(HUB_PREFIX)
     source = entry.source if is_on_hub else str(folder / Path(entry.source).expanduser())
     paths = [folder / path.expanduser() for path in entry.samples]
     if missing := next(
         (path for path in [*paths, *[Path(source)] * (not is_on_hub)] if not path.exists()), None
     ):
         hint = (
-            f" For a repository, write {_HUB_PREFIX}{entry.source}."
+            f" For a repository, write {HUB_PREFIX}{entry.source}."
             if str(missing) == source and entry.source.count("/") == 1
             else ""
         )

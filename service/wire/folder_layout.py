@@ -5,23 +5,32 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection
 from contextlib import suppress
 from functools import cached_property
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Any
 
+HUB_PREFIX = "hf://"
 TOKENIZER, PREPROCESSOR, MODULES = "tokenizer.json", "preprocessor_config.json", "modules.json"
+PROCESSOR = "processor_config.json"
 SENTENCE_FILES = tuple(
     f"sentence_{kind}_config.json"
     for kind in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 )
 
 _USUAL_MODELS = ("onnx/model.onnx", "model.onnx")
-_ENCODER_FILES = (TOKENIZER, "tokenizer_config.json", "config.json", PREPROCESSOR, *SENTENCE_FILES)
+_ENCODER_FILES = (TOKENIZER, "tokenizer_config.json", "config.json", PREPROCESSOR, PROCESSOR, *SENTENCE_FILES)
 _DECODER_FILES = ("generation_config.json", "chat_template.jinja")
 _PIPELINE_FILES = (MODULES, "config_sentence_transformers.json")
 _STEP_FILES = ("config.json", "model.safetensors")
 _OLDER_TOKENIZERS = ("vocab.txt", "vocab.json", "sentencepiece.bpe.model", "spiece.model", "tokenizer.model")
 _TOKENIZER_EXTRAS = ("merges.txt", "special_tokens_map.json", "added_tokens.json", "tokenizer_config.json")
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
+
+
+def names_in(root: Path) -> set[str]:
+    """The paths of a folder on disk, as deep as a model's files lie and without the hidden ones."""
+    paths = (path.relative_to(root) for pattern in ("*", "*/*", "*/*/*") for path in root.glob(pattern))
+    visible = (path for path in paths if not any(part.startswith(".") for part in path.parts))
+    return {path.as_posix() for path in visible if (root / path).is_file()}
 
 
 def is_decoder(architectures: object) -> bool:
@@ -102,4 +111,8 @@ class Layout(ABC):
     def takes_images(self, model: str | None) -> bool:
         found = self.encoder_files(model)
         config = self.json(found.get("config.json"))
-        return PREPROCESSOR in found or (isinstance(config, dict) and "pretrained_cfg" in config)
+        return (
+            PREPROCESSOR in found
+            or PROCESSOR in found
+            or (isinstance(config, dict) and "pretrained_cfg" in config)
+        )

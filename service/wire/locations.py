@@ -1,4 +1,4 @@
-"""Which files an ONNX model keeps its weights in."""
+"""Looks into a model's file without parsing it, so that a large one takes no memory."""
 
 import mmap
 import re
@@ -10,7 +10,7 @@ _LOCATION = re.compile(rb"\x0a\x08location\x12([\x01-\x7f]|[\x80-\xff][\x01-\x07
 
 
 def external_data_names(model: str | PathLike[str]) -> list[str]:
-    """Relative to the model's folder. The file is searched and not parsed, so a large one takes no memory."""
+    """Relative to the model's folder."""
     if not Path(model).stat().st_size:
         return []
     with Path(model).open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
@@ -20,3 +20,10 @@ def external_data_names(model: str | PathLike[str]) -> list[str]:
             names.append(content[found.end() : found.end() + length].decode(errors="replace"))
     paths = map(Path, dict.fromkeys(names))
     return [path.as_posix() for path in paths if not path.is_absolute() and ".." not in path.parts]
+
+
+def may_take_tokens(model: Path) -> bool:
+    if not model.stat().st_size:
+        return False
+    with model.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return content.find(b"input_ids") >= 0

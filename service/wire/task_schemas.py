@@ -36,7 +36,7 @@ class CohereEmbedRequest(TaskRequest):
     input_type: Literal["search_query", "search_document", "classification", "clustering", "image"] | None = (
         None
     )
-    """Chooses the model's prompt of that name. For the first two, `query`, and `document` or `passage`, do too."""
+    """Chooses the model's prompt of that name. For the first two, names such as `query` and `passage` do too."""
     texts: SkipValidation[list[str] | None] = None
     images: SkipValidation[list[str] | None] = None
     """Data URIs."""

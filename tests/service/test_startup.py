@@ -7,13 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import cohere
 import numpy as np
+import onnx
 import pytest
 from huggingface_hub import InferenceClient
 from numpy.testing import assert_allclose
 
 from service.errors import CannotStart
 from service.settings import Settings
-from service.startup.entries import read_entries
+from service.startup.entries import Entry, read_entries
 from tests.engine.text.folders import bert, embeddings_of, output_of, write_folder
 from tests.service import models
 from tests.service.harness import ROOT, Server, wait_for
@@ -79,6 +80,38 @@ def test_a_restart_builds_nothing_and_a_changed_entry_rolls_its_name_forward(lau
     assert start() == (1, 0, False)
     assert start("--precision", "bf16") == (2, 1, True)
     assert start() == (3, 0, True)
+
+
+def test_an_entry_changes_with_its_files_content_and_not_with_their_times(tmp_path):
+    model, weights = tmp_path / "net[1].onnx", tmp_path / "weights.bin"
+    onnx.save(bert(), model, save_as_external_data=True, location=weights.name)
+    for entry in (Entry(source=str(model)), Entry(source=str(tmp_path))):
+        for file in (model, weights):
+            before = entry.digest()
+            os.utime(file, (0, 0))
+            assert entry.digest() == before
+            file.write_bytes(file.read_bytes()[:-1] + bytes([file.read_bytes()[-1] ^ 1]))
+            os.utime(file, (0, 0))
+            assert entry.digest() != before
+
+
+def test_a_default_model_is_never_passed_over_and_a_prompt_stays_on_its_side(launch, tmp_path):
+    write_folder(tmp_path / "embedder")
+    write_folder(tmp_path / "two", bert(2), {})
+    server = launch(data_dir=tmp_path / "data")
+    options = {"prompts": {"query": "Q: "}, "default_prompt": "query"}
+    wanted = server.client.optimize(tmp_path / "embedder", options).network_id
+    for name in ("embedder", "two"):
+        server.client.optimize(tmp_path / name, name=name)
+    server.stop()
+
+    server = launch("--default-model", wanted, data_dir=tmp_path / "data")
+    for kind, text in (("search_query", "Q: no"), ("search_document", "no"), ("clustering", "Q: no")):
+        reply = server.http.post("/v2/embed", json={"texts": ["no"], "input_type": kind}).json()
+        assert_allclose(reply["embeddings"]["float"], embeddings_of(bert(), [text]), atol=1e-5)
+    assert len(server.http.post("/", json={"query": "q", "texts": ["a", "b", "c"]}).json()) == 3
+    server.client.delete(wanted)
+    assert server.http.post("/embed", json={"inputs": "no"}).status_code == 404
 
 
 def test_replicas_that_start_together_publish_one_version(launch, tmp_path):

@@ -44,7 +44,12 @@ INFERENCE_ROUTES: list[tuple[str, Callable[[Exchange], Awaitable[Response]]]] = 
 
 Request = TypeVar("Request", bound=TaskRequest)
 Handler = TypeVar("Handler", bound=Callable[[Exchange], Awaitable[Response]])
-_PROMPTS_OF_INPUT_TYPE = {"search_query": ("query",), "search_document": ("document", "passage")}
+_FOR_QUERIES, _FOR_DOCUMENTS = ("search_query", "query"), ("search_document", "document", "passage", "corpus")
+# By input type: the names of its own prompts, and of those that it must never get.
+_PROMPT_NAMES: dict[str | None, tuple[Sequence[str], Sequence[str]]] = {
+    "search_query": (_FOR_QUERIES, _FOR_DOCUMENTS),
+    "search_document": (_FOR_DOCUMENTS, _FOR_QUERIES),
+}
 
 
 def inference_route(
@@ -212,10 +217,12 @@ async def embed_v2(exchange: CurrentExchange) -> Response:
     )
 
     def with_prompt(encoder: Encoder) -> EmbeddingsRequest:
-        names = (given.input_type, *_PROMPTS_OF_INPUT_TYPE.get(given.input_type or "", ()))
+        names, unfit = _PROMPT_NAMES.get(given.input_type, ([given.input_type or ""], ()))
         known = [name for name in names if name in encoder.info.prompts]
         # sentence-transformers saves an empty "document" beside a model's own "passage".
         name = max(known, key=lambda name: bool(encoder.info.prompts[name]), default=None)
+        if name is None and encoder.info.default_prompt_name in unfit:
+            name = ""  # As in BGE, only one side has a prompt.
         return request.model_copy(update={"prompt_name": name})
 
     def encode(answers: Answers) -> dict[str, Any]:

@@ -244,9 +244,11 @@ async def _tokenize(exchange: Exchange, given: TeiTokenizeRequest) -> Response:
 async def own_task(exchange: CurrentExchange) -> Response:
     """Whichever of these routes the model was made for."""
     service, document = exchange.service, await _document(exchange)
+    if "query" in document:  # A reranker with two labels looks as if it were made to classify.
+        return await _BY_PATH["/rerank"][1](exchange, _checked(TeiRerankRequest, document))
     named = document.get("model")
     if not isinstance(named, str):
-        made_for = [task for task in _PATH_OF_TASK if (task == "rerank") == ("query" in document)]
+        made_for = [task for task in _PATH_OF_TASK if task != "rerank"]
         named = await service.networks.default_for(None, "text", service.settings.default_model, made_for)
     info = (await service.networks.built(await resolve(exchange, named, None))).description.task
     assert info is not None

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 import pytest
 from numpy.testing import assert_allclose
-from PIL import Image
+from PIL import Image, ImageOps
 
 from service.client import ClientError
 from tests.engine.models import Model, normal, only, onnx_runtime
@@ -68,10 +68,13 @@ def seeing(server, tmp_path_factory):
     return server.client.optimize(folder_of(tmp_path_factory.mktemp("images")), name="seeing")
 
 
-def turned():
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    return saved(PHOTO.transpose(Image.Transpose.ROTATE_90), "PNG", exif=exif)
+def turned(orientation):
+    """With its resolution as a text, which is against the standard."""
+    tags = struct.pack("<HHHIIHHI4sI", 2, 0x0112, 3, 1, orientation, 0x011A, 2, 3, b"72", 0)
+    plain = Image.Exif()
+    plain[0x0112] = orientation
+    upright = ImageOps.exif_transpose(Image.open(io.BytesIO(saved(PHOTO, "PNG", exif=plain))))
+    return saved(PHOTO, "PNG", exif=b"Exif\0\0II*\0\x08\0\0\0" + tags), upright
 
 
 GREY = PHOTO.convert("L")
@@ -80,7 +83,8 @@ FILES = {
     "webp": (saved(PHOTO, "WEBP", lossless=True), PHOTO),
     "jpeg": (saved(PHOTO, "JPEG"), Image.open(io.BytesIO(saved(PHOTO, "JPEG")))),
     "cmyk": (content := saved(PHOTO.convert("CMYK"), "JPEG"), Image.open(io.BytesIO(content))),
-    "turned": (turned(), PHOTO),
+    **{f"turned {orientation}": turned(orientation) for orientation in range(1, 10)},
+    "unreadable exif": (saved(PHOTO, "WEBP", lossless=True, exif=b"Exif\0\0not a table"), PHOTO),
     "grey": (saved(GREY, "PNG"), GREY),
     "16 bits": (saved(Image.fromarray(np.array(GREY, np.uint16) * 257), "PNG"), GREY),
     "palette": (saved(PHOTO.convert("P"), "PNG", transparency=bytes(range(200))), PHOTO.convert("P")),
@@ -175,3 +179,12 @@ def test_a_folder_of_photographs_calibrates_an_embedder(server, tmp_path):
 def test_a_setting_that_is_not_supported_is_refused_by_name(server, tmp_path, setting):
     with pytest.raises(ClientError, match=f'sets "{next(iter(setting))}"'):
         server.client.optimize(folder_of(tmp_path, **setting))
+
+
+@pytest.mark.parametrize("own_file", [None, PROCESSOR | {"image_mean": 0}])
+def test_settings_that_were_saved_with_a_tokenizers_are_read_first(server, tmp_path, own_file):
+    files = {"processor_config.json": {"image_processor": PROCESSOR}, "preprocessor_config.json": own_file}
+    write_folder(tmp_path, classifier(), files)
+    network = server.client.optimize(tmp_path).network_id
+    [item] = server.client.classify(network, FILES["png"][0], raw_scores=True).data
+    assert_allclose(list(item.scores.values()), logits_of(PHOTO), atol=2e-3)

@@ -51,6 +51,7 @@ SETTINGS = [
     ("tokenizer_config.json", {"do_lower_case": True}),
     ("tokenizer_config.json", {"strip_accents": True, "tokenize_chinese_chars": False}),
     ("tokenizer_config.json", {"do_lower_case": True, "tokenizer_class": "PreTrainedTokenizerFast"}),
+    ("tokenizer_config.json", {"additional_special_tokens": ["cat"], "extra_special_tokens": ["cat"]}),
     ("tokenizer_config.json", {"model_max_length": 9, "truncation_side": "left"}),
     ("sentence_bert_config.json", {"do_lower_case": True, "max_seq_length": 11}),
     ("sentence_bert_config.json", {"processing_kwargs": {"text": {"max_length": 12}}}),
@@ -122,9 +123,9 @@ def test_each_tower_of_a_clip_model_is_a_network(server, transformers, tmp_path)
     )
     save(transformers, tmp_path, model := transformers.CLIPModel(config).eval())
     change(tmp_path / "tokenizer_config.json", {"model_input_names": ["input_ids", "attention_mask"]})
-    (processor := transformers.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size=32)).save_pretrained(
-        tmp_path
-    )
+    processor = transformers.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size=32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    transformers.CLIPProcessor(processor, tokenizer).save_pretrained(tmp_path)
     image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (9, 14, 3), np.uint8)).resize((75, 50))
     image.save(tmp_path / "image.png")
     with pytest.raises(UnusableFolder, match="two towers"):

@@ -100,3 +100,12 @@ def test_only_a_full_key_reads_the_values_of_samples(server):
 def test_no_other_user_can_read_what_the_server_keeps(server):
     for path in (server.data_dir, *server.files()):
         assert not path.stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO), path
+
+
+def test_a_classifier_with_one_label_keeps_that_label(server, tmp_path):
+    for label in ("toxic", "spam"):
+        write_folder(tmp_path / label, bert(1), {"config.json": {"id2label": {0: label}}})
+    server.client.optimize(tmp_path / "toxic", name="one-label")
+    with pytest.raises(ClientError, match="labels would change"):
+        server.client.optimize(tmp_path / "spam", name="one-label")
+    server.client.delete("one-label")

@@ -15,19 +15,21 @@ from tests.engine.text.folders import (
     feed_of,
     modules,
     output_of,
+    tokenizer,
     write_folder,
 )
 
 TAGS = ["O", "B-NAME", "I-NAME", "I-NUMBER"]
 
 
-def tagger():
+def tagger(space_begins_name=False):
     """A capital begins a name, the letter a goes on with one, and digits are numbers."""
     table = np.zeros((len(VOCABULARY), len(TAGS)), np.float32)
     for letter, index in VOCABULARY.items():
         table[
             index, 0 if len(letter) > 1 else letter.isupper() + 2 * (letter == "a") + 3 * letter.isdigit()
         ] = 9
+    table[VOCABULARY[" "], 1] = 18 * space_begins_name
     model = Model()
     logits = model.Gather(table, model.input("input_ids", ["batch", "seq"], np.int64))
     model.nodes.append(onnx.helper.make_node("Identity", [logits], ["logits"]))
@@ -53,6 +55,43 @@ def test_entities_have_their_places_in_characters(server, tagging):
     assert none.entities == []
     [apart] = server.client.entities(tagging, "Aa", aggregation="none").data
     assert [each.label for each in apart.entities] == ["B-NAME", "I-NAME"]
+
+
+def test_words_are_told_apart_where_the_tokenizer_takes_a_whole_text_for_one(server, tmp_path):
+    model = {
+        "type": "BPE",
+        "vocab": {letter.replace("7", "東"): at for letter, at in VOCABULARY.items()},
+        "merges": [],
+        "unk_token": "[UNK]",
+    }
+    whole = tokenizer() | {"pre_tokenizer": None, "model": model}
+    write_folder(
+        tmp_path,
+        tagger(space_begins_name=True),
+        {"config.json": {"id2label": dict(enumerate(TAGS))}, "tokenizer.json": whole},
+    )
+    [found] = server.client.entities(server.client.optimize(tmp_path).network_id, "no東東x Bob").data
+    assert [(each.label, each.text) for each in found.entities] == [("NUMBER", "東東"), ("NAME", "Bob")]
+
+
+@pytest.mark.parametrize(
+    ("model", "files", "options", "message"),
+    [
+        (tagger(), {"config.json": {"id2label": dict(enumerate(TAGS))}}, {"prompts": {"a": "A"}}, "prompts"),
+        (bert(1), {}, {"prompts": {"query": "Q: "}}, "default_prompt"),
+        (
+            tagger(),
+            {"config_sentence_transformers.json": {"max_active_dims": 2}},
+            {"pooling": "splade"},
+            "max_active_dims",
+        ),
+    ],
+    ids=["entities", "reranker", "sparse"],
+)
+def test_a_setting_that_the_task_would_ignore_is_refused(server, tmp_path, model, files, options, message):
+    write_folder(tmp_path, model, files)
+    with pytest.raises(ClientError, match=message):
+        server.client.optimize(tmp_path, options)
 
 
 def test_a_long_text_loses_no_entity_and_has_none_twice(server, tagging):

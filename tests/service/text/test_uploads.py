@@ -16,6 +16,7 @@ from service.client import UnusableFolder
 from service.client.folders import model_files
 from service.storage.records import Blob, Manifest, network_id
 from tests.engine.text.folders import bert, embeddings_of, modules, write_folder
+from tests.service import models
 from tests.service.harness import Server, assert_error
 from tests.service.text.conftest import KEY
 
@@ -83,6 +84,8 @@ def test_a_folder_that_cannot_be_uploaded_is_refused_with_the_way_out(
     for library in ("torch", "transformers"):
         monkeypatch.setitem(sys.modules, library, None)
     touch(tmp_path, dict.fromkeys(names))
+    if "model.onnx" in names:
+        write_folder(tmp_path, files={"tokenizer.json": None})
     with pytest.raises(UnusableFolder, match=message):
         found_in(tmp_path, file)
 
@@ -111,6 +114,8 @@ def test_sample_texts_read_the_same_however_they_were_saved(tmp_path, name, cont
         ("a.txt", b"a\nb\tc\td", "line 2 .* has 3 columns"),
         ("a.jsonl", b'"a"\n{"text": "b",}', "line 2 .* is not valid JSON.*comma"),
         ("a.jsonl", b'{"title": "b"}', "line 1 .* is not a string"),
+        ("a.jsonl", b'{"q": "what is a cat", "text": "b"}', 'line 1 .* has "text" and "q"'),
+        ("a.csv", b"query,body\nwhy,since it is so", 'line 1 .* has "query" and "body"'),
         ("a.jsonl", b"[" * 100_000, "line 1 .* nests deeper"),
     ],
 )
@@ -127,6 +132,7 @@ def test_sample_texts_that_cannot_be_read_are_refused_with_the_line(tmp_path, na
         ("a.tsv", 'Reviews of May\n\nText\tLabel\na cat\t1\n"Say ""no"", twice"\t0\n'),
         ("a.csv", 'id,TEXT,label\r\n1,a cat,1\r\n,,\r\n2,"Say ""no"", twice",0\r\n'),
         ("a.csv", 'sep=;\nsentence;label\na cat;good\n"Say ""no"", twice";bad\n'),
+        ("a.csv", 'comment\na cat\n"Say ""no"", twice"\n'),
         ("a.txt", 'text\na cat\n"Say ""no"", twice"\n'),
     ],
 )
@@ -228,3 +234,9 @@ def test_a_folder_of_pytorch_weights_and_a_vocabulary_is_exported(server, tmp_pa
     transformers.BertForQuestionAnswering(config).save_pretrained(tmp_path)
     with pytest.raises(UnusableFolder, match="it is a BertForQuestionAnswering"):
         server.client.optimize(tmp_path)
+
+
+def test_a_model_that_takes_no_tokens_needs_no_tokenizer_made_of_its_vocabulary(server, tmp_path):
+    (tmp_path / "model.onnx").write_bytes(models.dense())
+    (tmp_path / "vocab.json").write_text('{"a": 0}')
+    assert server.client.optimize(tmp_path).text is None
