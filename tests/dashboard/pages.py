@@ -41,6 +41,20 @@ def drop(page, *paths):
         devtools.send("Input.dispatchDragEvent", {"type": step, "x": 300, "y": 300, "data": dragged})
 
 
+def hurried(page):
+    """Its comparisons time their candidates for no longer than they must."""
+    page.evaluate(
+        """() => {
+          const { send } = XMLHttpRequest.prototype;
+          XMLHttpRequest.prototype.send = function (body) {
+            if (body?.has?.("goal")) body.append("seconds", 0);
+            send.call(this, body);
+          };
+        }"""
+    )
+    return page
+
+
 def heading(page):
     return page.get_by_role("heading", level=1)
 

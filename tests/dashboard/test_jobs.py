@@ -7,7 +7,19 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 
-from tests.dashboard.pages import IRIS, PHONE, choose, file, heading, names, press, region, stored, until
+from tests.dashboard.pages import (
+    IRIS,
+    PHONE,
+    choose,
+    file,
+    heading,
+    hurried,
+    names,
+    press,
+    region,
+    stored,
+    until,
+)
 from tests.service import models
 
 pytestmark = pytest.mark.slow
@@ -17,22 +29,7 @@ SIDES = (("left", "right"), ("top", "bottom"))
 
 @pytest.fixture
 def visit(visit):
-    """Comparisons here time their candidates for no longer than they must."""
-
-    def open_page(*arguments, **keywords):
-        page = visit(*arguments, **keywords)
-        page.evaluate(
-            """() => {
-              const { send } = XMLHttpRequest.prototype;
-              XMLHttpRequest.prototype.send = function (body) {
-                if (body?.has?.("goal")) body.append("seconds", 0);
-                send.call(this, body);
-              };
-            }"""
-        )
-        return page
-
-    return open_page
+    return lambda *arguments, **keywords: hurried(visit(*arguments, **keywords))
 
 
 def test_a_comparison_asks_before_it_publishes_and_goes_with_its_files(visit, server):

@@ -13,6 +13,9 @@ export class ApiError extends Error {
   }
 }
 
+const unreachable = () =>
+  new ApiError("the server did not answer. Is it still running?", "unreachable", true);
+
 /** A header's characters are bytes. */
 const authorization = (key) =>
   key ? { authorization: `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}` } : {};
@@ -33,18 +36,28 @@ function exchange(method, path, key, { body, headers = {}, onUpload, signal, pat
     request.onloadend = () => signal?.removeEventListener("abort", abort);
     request.onload = () => resolve(request);
     request.onabort = () => reject(signal.reason);
-    request.onerror = () =>
-      reject(new ApiError("the server did not answer. Is it still running?", "unreachable", true));
+    request.onerror = () => reject(unreachable());
     request.ontimeout = () =>
       reject(new ApiError(`the server has not answered for ${patienceMs / 1000} seconds.`, "silent", true));
     request.send(body);
   });
 }
 
-async function send(method, path, options = {}) {
+/** As `exchange`, but a good `response` is a stream, which only fetch hands over as it comes. */
+async function openStream(method, path, key, { body, headers, signal }) {
+  try {
+    const reply = await fetch(path, { method, body, headers: { ...headers, ...authorization(key) }, signal });
+    const { ok, status, statusText } = reply;
+    return { status, statusText, response: ok ? reply.body : await reply.blob() };
+  } catch {
+    throw signal.reason ?? unreachable();
+  }
+}
+
+async function send(method, path, options = {}, transport = exchange) {
   for (;;) {
     const key = storedKey();
-    const reply = await exchange(method, path, key, options);
+    const reply = await transport(method, path, key, options);
     if (reply.status < 300) return reply.response;
     const problem = await problemOf(reply);
     if (problem.code !== "unauthorized") throw problem;
@@ -96,6 +109,28 @@ export const post = (path, request, signal) => json("POST", path, { ...jsonBody(
 export const chooseFiles = (listing) => post("folders/choice", listing);
 export const publish = (id, naming) => post(`${networkPath(id)}/publish`, naming);
 export const retire = (version, replace) => send("DELETE", `${networkPath(version)}?replace=${replace}`);
+
+/** Each event of a streamed reply. `signal` hangs up. */
+export async function* events(path, request, signal) {
+  const body = await send("POST", path, { ...jsonBody(request), signal }, openStream);
+  const reader = body.pipeThrough(new TextDecoderStream()).getReader();
+  let [unfinished, isWhole] = ["", false];
+  for (;;) {
+    const { value } = await reader.read().catch(() => ({}));
+    signal.throwIfAborted();
+    if (value === undefined) break;
+    const lines = (unfinished + value).split("\n");
+    unfinished = lines.pop();
+    for (const line of lines.filter((line) => line.startsWith("data: "))) {
+      isWhole = line === "data: [DONE]";
+      if (isWhole) continue;
+      const event = JSON.parse(line.slice("data: ".length));
+      if (event.error) throw new ApiError(event.error.message, event.error.code);
+      yield event;
+    }
+  }
+  if (!isWhole) throw new ApiError("the connection broke before the reply had ended.", "unreachable");
+}
 
 /** Retires `versions` with it. If another points to the network, the server changes nothing. */
 export function remove(id, versions, replace) {

@@ -7,6 +7,8 @@ const UNPRINTABLE = /[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]/g;
 /** A character as JSON would escape it. */
 export const escaped = (char) => `\\u${char.charCodeAt(0).toString(16).padStart(4, "0")}`;
 
+export const printable = (text) => text.replace(UNPRINTABLE, escaped);
+
 /** `h("a.button", {href, onclick}, "text", child)`. Attributes are optional; absent children are skipped. */
 export function h(selector, ...children) {
   const [tag, ...classes] = selector.split(".");
@@ -28,7 +30,7 @@ export function fill(element, ...children) {
   const fragment = new DocumentFragment();
   for (const child of children.flat(Infinity)) {
     if (child == null || child === false || child === "") continue;
-    fragment.append(typeof child === "string" ? child.replace(UNPRINTABLE, escaped) : child);
+    fragment.append(typeof child === "string" ? printable(child) : child);
   }
   element.replaceChildren(fragment);
   return element;

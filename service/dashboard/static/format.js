@@ -9,6 +9,7 @@ export const LABELS = {
   max_error: "Largest error",
   min_cosine: "Least cosine",
   min_top1_agreement: "Least top-1 agreement",
+  max_kl: "Largest KL",
   scope: "Scope",
   pooling: "Pooling",
   max_tokens: "Longest text",
@@ -58,6 +59,11 @@ export function percent(fraction) {
   // Nearly all is not all.
   return `${number(100 * (fraction < 1 ? Math.min(fraction, 0.999) : fraction))}%`;
 }
+
+/** A share by which something rose or fell. */
+export const change = (share) =>
+  share?.toLocaleString("en", { style: "percent", maximumFractionDigits: 2, signDisplay: "exceptZero" }) ??
+  MISSING;
 
 export function duration(seconds) {
   const spans = [

@@ -56,18 +56,36 @@ function keepWinner(request, signal) {
   return [h("div.row", button), outlet];
 }
 
+/** The columns that say how far a candidate is from the original: a heading, a field and its format. */
+function accuracyColumns(candidates) {
+  const has = (figure) => candidates.some((candidate) => candidate[figure] !== null);
+  if (has("kl"))
+    return [
+      [">KL", "kl", format.error],
+      [">Top token", "top1_agreement", format.percent],
+      [">Perplexity", "perplexity_rise", format.change],
+    ];
+  return [
+    [">Error", "relative_error", format.error],
+    has("top1_agreement")
+      ? [">Top-1", "top1_agreement", format.percent]
+      : [">Cosine", "cosine", format.cosine],
+  ];
+}
+
 function results(comparison, onPublish, footer) {
   const { candidates, baseline, budget, best, explanation, rounds, winner } = comparison;
   const most = (key) => Math.max(baseline[key] ?? 0, ...candidates.map((candidate) => candidate[key] ?? 0));
   const latency = (ms) =>
     ms === null ? format.MISSING : h("span.measured", format.time(ms), bar(ms / most("latency_ms")));
-  const hasScores = candidates.some((candidate) => candidate.top1_agreement !== null);
+  const columns = accuracyColumns(candidates);
 
   function row(candidate) {
     const { label, reason } = candidate;
     const isBest = label === best;
     const verdict = isBest ? h("strong.good", "Winner") : h("span.muted", format.message(reason ?? ""));
-    if (candidate.latency_ms === null) return [label, ...Array(6).fill(format.MISSING), verdict, null];
+    if (candidate.latency_ms === null)
+      return [label, ...Array(4 + columns.length).fill(format.MISSING), verdict, null];
     const attributes = {
       type: "button",
       onclick: () => onPublish(candidate),
@@ -83,8 +101,7 @@ function results(comparison, onPublish, footer) {
         format.size(candidate.weight_bytes),
         weightsBar(candidate.weight_bytes_by_dtype, most("weight_bytes")),
       ),
-      format.error(candidate.relative_error),
-      hasScores ? format.percent(candidate.top1_agreement) : format.cosine(candidate.cosine),
+      ...columns.map(([, figure, shown]) => shown(candidate[figure])),
       verdict,
       h("div.row.end", h(isBest ? "button.small.primary" : "button.small", attributes, "Publish…")),
     ];
@@ -96,7 +113,7 @@ function results(comparison, onPublish, footer) {
     null,
     latency(baseline.latency_ms),
     format.speedup(baseline.latency_ms && 1),
-    ...Array(3).fill(null),
+    ...Array(1 + columns.length).fill(null),
     h("span.muted", baseline.latency_ms === null ? "It cannot run this model" : "The model as it came"),
     null,
   ];
@@ -120,8 +137,7 @@ function results(comparison, onPublish, footer) {
           ">Latency",
           ">Speed",
           ">Weights",
-          ">Error",
-          hasScores ? ">Top-1" : ">Cosine",
+          ...columns.map(([heading]) => heading),
           "",
           "",
         ],
@@ -130,6 +146,7 @@ function results(comparison, onPublish, footer) {
       h(
         "p.hint",
         `Timed in turns on the server, for ${format.count(rounds, "round")} on ${winner.accuracy.samples} samples. `,
+        winner.accuracy.divergence && "Latency is for a step of one token. ",
         "Nothing was stored or published.",
       ),
       footer,

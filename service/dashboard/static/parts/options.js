@@ -14,7 +14,7 @@ const POOLINGS = {
   splade: "Sparse (SPLADE)",
 };
 const GOALS = { latency: "The fastest", memory: "The smallest" };
-const LIMITS = ["max_error", "min_cosine", "min_top1_agreement"];
+const LIMITS = ["max_error", "min_cosine", "min_top1_agreement", "max_kl"];
 
 const text = (name, placeholder, hint) =>
   field(LABELS[name], h("input", { name, placeholder, autocomplete: "off", spellcheck: "false" }), hint);
@@ -31,16 +31,30 @@ const limit = (name, max, placeholder, hint) =>
 
 export const goalField = () => field("A comparison finds", choice("goal", GOALS));
 
-export const budgetFields = () => [
-  limit(
+/** Only the limits that suit the model, if it is known whether it `isDecoder`. */
+export function budgetFields(isDecoder) {
+  const error = limit(
     "max_error",
     null,
     "Default",
     "The relative error that the network may have. Layers are kept wider until it holds. " +
       "The default is 0.01, or what suits the precision that you optimize for.",
-  ),
-  h("div.halves", limit("min_cosine", 1, "Such as 0.999"), limit("min_top1_agreement", 1, "Such as 0.99")),
-];
+  );
+  const kl = limit(
+    "max_kl",
+    null,
+    "Default",
+    "The budget of a model that generates text: how far its odds for the next token may move, in nats. " +
+      "The default is 0.01, or what suits the precision that you optimize for.",
+  );
+  const agreement = limit("min_top1_agreement", 1, "Such as 0.99");
+  if (isDecoder) return [kl, agreement];
+  return [
+    error,
+    h("div.halves", limit("min_cosine", 1, "Such as 0.999"), agreement),
+    isDecoder === undefined && kl,
+  ];
+}
 
 export function optionFields(backends, nameField) {
   const halves = abilities.precisions.filter((its) => its.is_half).map(({ name }) => name);

@@ -8,11 +8,14 @@ import { formFor } from "../tasks/forms.js";
 import { curlPanel } from "./try.js";
 import { attempt, card, empty, submitOnCtrlEnter, warnings } from "./widgets.js";
 
-/** The curl command calls the network `ref`. */
-export function taskCard(network, ref) {
+/** The curl command calls the network `ref`. `signal` fires when the page is left. */
+export function taskCard(network, ref, signal) {
   const info = network.text ?? network.image;
   const tasks = info.tasks.flatMap((name) => abilities.tasks.filter((task) => task.name === name));
-  const panels = tasks.map((task) => taskPanel(task, info, network.network_id, ref));
+  const panels = tasks.map((task) => {
+    const route = task.route.slice(1); // Relative, for a proxy's path prefix.
+    return (formFor(task).panel ?? taskPanel)({ task, route, info, id: network.network_id, ref, signal });
+  });
   const body = h("div");
   const tabs = tasks.map((task, index) =>
     h("button", { type: "button", title: task.summary, onclick: () => open(index) }, formFor(task).title),
@@ -26,11 +29,10 @@ export function taskCard(network, ref) {
   return card(`Try ${info.modality}s`, switcher, body);
 }
 
-function taskPanel(task, info, id, ref) {
+function taskPanel({ task, route, info, id, ref }) {
   const { action, gives, needsTokens, show, ...form } = formFor(task);
   const controls = form.controls(info);
   const inputs = controls.find(({ name }) => name);
-  const route = task.route.slice(1); // Relative, for a proxy's path prefix.
   const answer = h("div.stack.answer", { "aria-live": "polite" });
   const curl = h("div.curl");
   const send = h("button.primary", { title: "Ctrl+Enter" }, action);

@@ -7,6 +7,7 @@ import { placeLabels, thinTicks } from "./labels.js";
 // The picture shows the first of these that has a limit. Each is turned into a loss, which is 0 at best.
 const MEASURES = [
   { limit: "max_error", figure: "relative_error", axis: "Relative error", loss: (error) => error },
+  { limit: "max_kl", figure: "kl", axis: "KL divergence", loss: (kl) => kl },
   { limit: "min_cosine", figure: "cosine", axis: "1 − cosine", loss: (cosine) => 1 - cosine },
   {
     limit: "min_top1_agreement",
@@ -53,7 +54,7 @@ export function tradeOff({ candidates, baseline, budget, best }) {
   const marks = distinct.map((candidate) => {
     const { label, fits, latency_ms: ms } = candidate;
     const place = { "--x": across(lossOf(candidate)), "--y": unit / ms / top };
-    const title = `${label}: ${format.time(ms)}, ${measure.axis.toLowerCase()} ${format.error(lossOf(candidate))}`;
+    const title = `${label}: ${format.time(ms)}. ${measure.axis}: ${format.error(lossOf(candidate))}`;
     return {
       leader: h("span.leader", place),
       point: h("span.point", { ...place, title, "data-winner": label === best, "data-over": !fits }),

@@ -12,6 +12,7 @@ import {
   textsControl,
   truncateControl,
 } from "./controls.js";
+import { chatPanel, completionPanel } from "./generation.js";
 
 const QUERY = "I was billed twice";
 const TEXTS = [
@@ -41,9 +42,11 @@ const describeVector = ({ size, pooling, normalized }) =>
 
 /**
  * `controls(info)` make the request. `show(reply, {request, head, tokens})` gives the
- * answer's nodes, and has `tokens` only if the form `needsTokens`.
+ * answer's nodes, and has `tokens` only if the form `needsTokens`. A form that streams makes its whole `panel`.
  */
 const FORMS = {
+  chat: { title: "Chat", panel: chatPanel },
+  complete: { title: "Completion", panel: completionPanel },
   embed: {
     title: "Vectors",
     action: "Embed",

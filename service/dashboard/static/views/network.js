@@ -45,7 +45,7 @@ export async function networkView(signal, ref) {
   // Times stand only beside the inputs that they were measured on.
   const request = tryCard(network, version ?? id, () => layers.clearTimes());
   const layers = layersCard(network.layers, async (stop) => timeLayers(network, await request.feed(), stop));
-  if (!comparisons.has(id)) comparisons.set(id, comparisonPanel(id));
+  if (!comparisons.has(id)) comparisons.set(id, comparisonPanel(id, Boolean(network.accuracy.divergence)));
   const comparison = Object.assign(comparisons.get(id), { suggestedName });
   const publish = () =>
     askToPublish({ what: format.title(network), suggestedName }, (parts) => api.publish(id, parts));
@@ -69,11 +69,11 @@ export async function networkView(signal, ref) {
       "div.tiles.five",
       speedTile(network.speed),
       weightsTile(network.summary),
-      errorTile(network.accuracy),
-      layersTile(network),
-      agreementTile(network.accuracy),
+      network.accuracy.divergence
+        ? [divergenceTiles(network.accuracy), layersTile(network)]
+        : [errorTile(network.accuracy), layersTile(network), agreementTile(network.accuracy)],
     ),
-    (network.text ?? network.image) && taskCard(network, version ?? id),
+    (network.text ?? network.image) && taskCard(network, version ?? id, signal),
     layers.element,
     request.element,
     h("div.halves", outputsCard(network), detailsCard(network)),
@@ -81,13 +81,13 @@ export async function networkView(signal, ref) {
   ];
 }
 
-function comparisonPanel(source) {
+function comparisonPanel(source, isDecoder) {
   const button = h("button.primary.manage", { type: "button", onclick: askForBudget }, "Compare precisions");
   const panel = { button, outlet: h("div.outlet"), suggestedName: "" };
 
   function askForBudget() {
     if (button.ariaDisabled === "true") return;
-    const body = h("div.stack", goalField(), budgetFields());
+    const body = h("div.stack", goalField(), budgetFields(isDecoder));
     ask({ title: "Compare precisions", body, action: "Compare" }, () => {
       const fields = new FormData(body.closest("form"));
       const question = { upload: { source }, options: readBudget(fields), goal: fields.get("goal") };
@@ -136,6 +136,25 @@ function errorTile({ samples, relative_error: error, max_error: limit }) {
     limit !== null && bar(error / limit),
     `${limit === null ? "On" : `Limit ${limit}, on`} ${samples} samples`,
   );
+}
+
+function divergenceTiles({ divergence, max_kl: limit, samples }) {
+  const { kl, top1_agreement: agreement, perplexity_rise: rise, tokens } = divergence;
+  return [
+    tile(
+      "KL divergence",
+      h(limit !== null && kl > limit ? "span.poor" : "span", format.error(kl)),
+      limit !== null && bar(kl / limit),
+      `${limit === null ? "On" : `Limit ${limit}, on`} ${format.count(tokens, `${samples} token`)}`,
+    ),
+    tile(
+      "Top-token agreement",
+      format.percent(agreement),
+      bar(agreement),
+      "Picks the same next token as the original",
+    ),
+    tile("Perplexity", format.change(rise), "Against the original's, on the same tokens"),
+  ];
 }
 
 function layersTile({ layers, summary }) {

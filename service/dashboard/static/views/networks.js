@@ -98,7 +98,9 @@ function row(network, networks, versions) {
           ),
         )
       : format.MISSING,
-    format.error(accuracy?.relative_error),
+    accuracy?.divergence
+      ? `KL ${format.error(accuracy.divergence.kl)}`
+      : format.error(accuracy?.relative_error),
     format.speed(speed),
     h(
       "time",

@@ -28,6 +28,8 @@ export async function sideBySideView(signal, ...refs) {
   if (!takeTheSameRequest(...pair))
     throw new Error("these two networks have different inputs, so no request suits both.");
   const isOneFile = pair[0].source_id === pair[1].source_id;
+  const areDecoders = pair.every(({ accuracy }) => accuracy.divergence);
+  const lossOf = ({ accuracy }) => (areDecoders ? accuracy.divergence.kl : accuracy.relative_error);
   const family = [pair[0], ...companions(pair[0], networks)];
   const differences = differingLayers(...pair);
   const latencies = pair.map(() => h("div", tile("Latency", "…", bar(0), "Measuring")));
@@ -79,9 +81,9 @@ export async function sideBySideView(signal, ...refs) {
           relation(summary.weight_bytes_after, other, "smaller", "larger"),
         ),
         tile(
-          "Error",
-          format.error(accuracy.relative_error),
-          bar(accuracy.relative_error / Math.max(...pair.map((its) => its.accuracy.relative_error))),
+          areDecoders ? "KL divergence" : "Error",
+          format.error(lossOf(network)),
+          bar(lossOf(network) / Math.max(...pair.map(lossOf))),
           agreement === null ? measuredOn(accuracy) : `Top-1 ${format.percent(agreement)}`,
         ),
       ),
