@@ -13,7 +13,7 @@ import numpy as np
 from engine.control import Run, RunControl
 from engine.description import Accuracy, Batching, Summary, TensorInfo
 from engine.encoding.encoder import DEVICE_TOKENS, Encoder, Item, batches, group_by_length
-from engine.errors import EngineError, InvalidInput
+from engine.errors import EngineError, InvalidInput, TooLarge
 from engine.generation.generator import Generator
 from engine.generation.model import Decoder
 from engine.ir.dtypes import Array
@@ -118,14 +118,18 @@ class Network(Runner):
         # To be dealt evenly to the threads.
         shares = self._parts.threads if self.packs and not on_one_thread else 1
         groups = group_by_length(items, shares if self.batching.safe else len(items))
-        feeds = [feed([items[index] for index in group]) for group in groups]
-        result = self.execute_each(feeds, outputs, control=control, rerun=rerun, on_one_thread=on_one_thread)
-        if result.overflowed and len(groups) < len(
-            items
-        ):  # So that only the item at fault is run in float32.
-            groups = [[index] for index in range(len(items))]
+        result = None
+        if len(groups) < len(items):
+            feeds = [feed([items[index] for index in group]) for group in groups]
+            with suppress(TooLarge):
+                result = self.execute_each(
+                    feeds, outputs, control=control, rerun=rerun, on_one_thread=on_one_thread
+                )
+        # With a feed each, only the item at fault is run in float32, or is too large.
+        if result is None or result.overflowed:
+            groups, feeds = [[index] for index in range(len(items))], [feed([item]) for item in items]
             result = self.execute_each(
-                [feed([item]) for item in items], outputs, control=control, rerun=rerun
+                feeds, outputs, control=control, rerun=rerun, on_one_thread=on_one_thread
             )
         rows: dict[str, list[Any]] = {name: [None] * len(items) for name in outputs}
         for name, values in result.outputs.items():

@@ -66,7 +66,7 @@ def settle_device(
         device_ms, cpu_ms = _best_ms([partial(_run, plan, feeds, outputs) for plan in plans])
     except (BuildFailed, InvalidInput, TooLarge, UnsupportedLayer):
         return lowered, policy  # If the device is at fault, the guard will meet that and report it.
-    reason = f"{what} took {device_ms:.3g} ms with {device}, and {cpu_ms:.3g} ms on the CPU"
+    reason = f"{what} took {_figure(device_ms)} ms with {device}, and {_figure(cpu_ms)} ms on the CPU"
     return _explained(lowered, reason), on_cpu if cpu_ms < device_ms * _CLEAR_WIN else policy
 
 
@@ -109,6 +109,10 @@ def _best_ms(rivals: Sequence[Work]) -> list[float]:
         if done * sum(best) > _ENOUGH_MS:
             break
     return best
+
+
+def _figure(ms: float) -> str:
+    return f"{ms:.3g}" if ms < 100 else f"{ms:,.0f}"
 
 
 def _explained(graph: Graph, reason: str) -> Graph:

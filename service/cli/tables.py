@@ -94,7 +94,7 @@ def network_summary(network: Network) -> list[RenderableType]:
         rows = [(f"{count:,}", reason) for reason, count in reasons.most_common(_REASONS_SHOWN)]
         if (others := len(reasons) - _REASONS_SHOWN) > 0:
             rows.append(("", f"and {figures.count(others, 'other reason')}; `narrowcast show` has them all"))
-        blocks.append(table([">Layers", "Not as requested, because~"], rows))
+        blocks.append(table([">Layers", "Run as they do, because~"], rows))
     return blocks
 
 

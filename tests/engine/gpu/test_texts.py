@@ -208,3 +208,25 @@ def test_the_cores_that_a_gpu_leaves_idle_share_the_tokenizing(simulated, tmp_pa
     assert sorted(shares) == [66, 67, 67]
     with pytest.raises(engine.InvalidInput, match="cannot be tokenized"):
         model.tokenize([*texts, "\ud800"])
+
+
+def test_padding_leaves_a_reduction_over_classes_alone(simulated, tmp_path):
+    model = bert(classes=6)
+    last = model.graph.node[-1]
+    last.output[0] = "scores"
+    model.graph.node.extend(
+        [
+            helper.make_node("ReduceMean", ["scores"], ["mean"], axes=[1]),
+            helper.make_node("Sub", ["scores", "mean"], ["logits"]),
+        ]
+    )
+    network = build(tmp_path, model, {})
+    assert network.text_batching == "padded"
+    assert_as_alone(network, ["a", "no", LONG], "logits", 1e-5)
+
+
+@pytest.mark.parametrize("precision", [{}, FP16])
+def test_a_batch_that_is_over_the_memory_limit_runs_in_parts(simulated, tmp_path, precision):
+    network, texts = build(tmp_path, **precision), ["a cat", "a dog"] * 10
+    result = network.execute_texts(network.text.tokenize(texts), control=engine.RunControl(max_bytes=8000))
+    assert distance(result.outputs["embedding"], embeddings_of(bert(), texts)) < 3e-3

@@ -54,7 +54,11 @@ def _packed_pool(call: Call, x: Tensor, offsets: Tensor, slots: Tensor) -> Tenso
     return pooled.index_select(0, slots).reshape(-1, *call.attributes["row"])
 
 
-def _padded_pool(call: Call, x: Tensor, lengths: Tensor) -> Tensor:
+def _padded_pool(call: Call, x: Tensor, lengths: Tensor, width: int) -> Tensor:
+    if x.ndim != 3:  # It works along features or classes, which all count.
+        lengths = torch.full_like(lengths, x.shape[1])
+    elif x.shape[1] != width:
+        raise ValueError("it pools along an axis that is not the tokens'")
     function, counts = call.attributes["function"], lengths.reshape(-1, *[1] * (x.ndim - 1))
     positions = torch.arange(x.shape[1], device=call.place).reshape(-1, *[1] * (x.ndim - 2))
     left_out = positions != counts - 1 if function == "last" else positions >= counts

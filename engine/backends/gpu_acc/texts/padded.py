@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Literal
 
 import numpy as np
+import torch
 
 from engine.backends.base import Feed, Texts
 from engine.backends.gpu_acc.interpreter import Schedule
@@ -25,6 +26,7 @@ from engine.ir.dtypes import FLOATS, Array
 from engine.ir.graph import ATTENTION, DATA
 
 _LENGTHS = upload("padded/lengths", "int64")
+_WIDTH = "padded/width"
 _TOKEN_AXIS = 1
 _SHORTEST = 16
 _CHEAP_TOKENS = 2048  # Up to here, padding a text far beyond its bucket costs less than another run.
@@ -73,7 +75,9 @@ class Padded:
         answers: Answers = {}
         for batch, width in self._batches(feeds):
             given = self._padded([feeds[at] for at in batch], width, fill)
-            outputs = self._runner.run_schedule(self._schedules[names], shape_of(given), given, {}, run)
+            outputs = self._runner.run_schedule(
+                self._schedules[names], shape_of(given), given, {_WIDTH: torch.tensor(width)}, run
+            )
             # A row of padding that its mask hides whole may be NaN, and that can spread.
             if outputs is None or holds_nan(outputs, names) or not outputs.keys() >= set(wanted):
                 continue
@@ -118,17 +122,19 @@ class Padded:
         """Pooling has no mask, since a text is not padded on any other backend."""
         given = self._runner.constants.get(step.inputs[1]) if len(step.inputs) > 1 else None
         axes = step.attributes.get("axes", None if given is None or given.size != 1 else given.tolist())
-        if step.on_host or not (step.kind in POOLS or step.kind == "Gather"):
+        if step.on_host or step.dtype not in FLOATS or not (step.kind in POOLS or step.kind == "Gather"):
             return step
         if step.kind == "Gather":
             function, pools = "last", axes == -1 and step.attributes.get("axis") == _TOKEN_AXIS
         else:
-            function, pools = POOLS[step.kind], axes == [_TOKEN_AXIS] and step.dtype in FLOATS
+            function, pools = POOLS[step.kind], axes == [_TOKEN_AXIS]
         settings = {
             "function": function,
             "keepdims": function != "last" and step.attributes.get("keepdims", 1),
         }
-        inputs = (step.inputs[DATA], _LENGTHS.outputs[0])
+        inputs = (step.inputs[DATA], _LENGTHS.outputs[0], _WIDTH)
         return (
-            replace(step, kind=PADDED_POOL, inputs=inputs, attributes=settings, values=()) if pools else step
+            replace(step, kind=PADDED_POOL, inputs=inputs, attributes=settings, values=(2,))
+            if pools
+            else step
         )
