@@ -83,6 +83,13 @@ class TextPart(_Strict):
     type: Literal["text"]
     text: str
 
+    @model_validator(mode="before")
+    @classmethod
+    def _is_text(cls, given: Any) -> Any:
+        if isinstance(given, dict) and (kind := given.get("type", "text")) != "text":
+            raise InvalidInput(f'content of the type "{kind!s:.80}" is not supported. Send only text.')
+        return given
+
 
 class Message(_Strict):
     role: Literal["system", "developer", "user", "assistant"]

@@ -139,7 +139,10 @@ def test_a_deadline_ends_a_stream_with_an_error(server, client):
         ({"messages": [{"role": "user", "content": "a" * 600}]}, "context holds 600"),
         ({"messages": [{"role": "user", "content": "a" * 10**6}]}, "1,000,000 characters"),
         ({"messages": [{"role": "user", "content": "raise"}]}, "not that"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "content"),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
+            '"image_url" is not supported',
+        ),
         ({"model": "gpt2"}, "/v1/completions"),
     ],
 )
@@ -194,7 +197,7 @@ def test_a_comparison_holds_a_decoder_to_its_divergence(server, tmp_path):
 def test_greedy_text_equals_that_of_transformers_alone_and_among_others(server, client, name):
     import transformers
 
-    model = server.client.optimize(f"hf://{name}").network_id
+    model = server.client.optimize(f"hf://{name}", progress=lambda *_: None).network_id
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     prompt, asked = (
         "Name 3 rivers, and greet me in Japanese: こんにちは",

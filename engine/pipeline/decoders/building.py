@@ -43,7 +43,8 @@ from engine.text.builtin_texts import TEXTS
 from engine.text.settings import read_settings
 
 _BACKEND = "CpuAcc"
-_MARGIN = 0.95  # The search aims below the budget, since the texts that it did not see may fare worse.
+_USUAL_TRIALS = 60  # For the progress of a second search.
+_MARGIN = 0.9  # The search aims below the budget, since the texts that it did not see may fare worse.
 # Between the step and the model. A file in 16 bits or integers has noise of its own in the reference.
 _SAME_KL, _SAME_KL_IF_NARROW = 1e-4, 2e-2
 _OWN_TEXTS = (
@@ -103,9 +104,21 @@ class DecoderBuild:
             feeds = [model.completed({step.IDS: text[None]}) for text in split.calibrating]
             warnings += rungs.calibrate(feeds, compiler)
         chosen, raised = self._choose(rungs, compiler, Judge(model, original, split.searching), earlier)
-        self.report("verify", 0.9)
-        build = compiler.build(rungs.lowered(chosen, {_unit(each, rungs): each.reason for each in raised}))
-        measured = Judge(model, original, split.held_out).measure(build.plan)
+        judge = Judge(model, original, split.held_out)
+
+        def verified() -> tuple[Build, Measured]:
+            build = compiler.build(
+                rungs.lowered(chosen, {_unit(each, rungs): each.reason for each in raised})
+            )
+            return build, judge.measure(build.plan)
+
+        build, measured = verified()
+        if is_lowered and options.guard and not self._fits(measured, 1):
+            chosen, raised = self._choose(rungs, compiler, judge, raised, first_trial=_USUAL_TRIALS)
+            build, measured = verified()
+            warnings.append(
+                "the guard needed the held-out texts too, so the divergence may read a little low."
+            )
         if split.held_out is split.searching and (raised or calibrates):
             warnings.append(
                 "the texts were too few to hold any out, so the divergence may read low. Upload more."
@@ -183,7 +196,12 @@ class DecoderBuild:
         )
 
     def _choose(
-        self, rungs: Rungs, compiler: Compiler, judge: Judge, earlier: Sequence[RaisedLayer]
+        self,
+        rungs: Rungs,
+        compiler: Compiler,
+        judge: Judge,
+        earlier: Sequence[RaisedLayer],
+        first_trial: int = 0,
     ) -> tuple[Choice, list[RaisedLayer]]:
         by_dtype = {_dtype_of(rung): rung for rung in rungs.ladder}
         again = [each for each in earlier if _unit(each, rungs) in rungs.first and each.dtype in by_dtype]
@@ -194,7 +212,7 @@ class DecoderBuild:
 
         def measure(choice: Choice, most_tokens: float) -> Measured:
             if (key := (most_tokens, *sorted(choice.items()))) not in trials:
-                self.report("verify", 0.9 - 4 / (10 + len(trials)))
+                self.report("verify", 0.9 - 4 / (10 + first_trial + len(trials)))
                 trials[key] = judge.measure(compiler.build(rungs.lowered(choice, {})).plan, most_tokens)
             return trials[key]
 

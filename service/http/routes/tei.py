@@ -269,6 +269,8 @@ async def tei_info(exchange: CurrentExchange, model: str = "") -> TeiInfo:
     description = (await service.networks.built(record)).description
     info = description.task
     assert info is not None
+    if info.generates:
+        raise InvalidInput("this model generates text, which Text Embeddings Inference cannot describe.")
     labels = {
         "id2label": dict(enumerate(info.labels)),
         "label2id": {label: at for at, label in enumerate(info.labels)},

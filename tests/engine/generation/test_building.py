@@ -8,6 +8,7 @@ import engine
 from engine.generation.sampling import log_softmax
 from engine.importers import import_model
 from engine.passes.decoder import Ports
+from engine.pipeline.decoders.texts import Texts
 from engine.text.builtin_texts import TEXTS
 from tests.engine.generation.decoders import FAMILIES, build, completion, expected_logits, folder
 from tests.engine.models import FP16
@@ -75,6 +76,15 @@ def test_a_tighter_budget_raises_some_layers_to_int8_and_a_rebuild_raises_the_sa
         folder("llama") / "model.onnx", options, SAMPLES, text=folder("llama"), raised=tight.raised
     )
     assert again.accuracy.raised == tight.raised
+
+
+def test_the_budget_also_holds_on_the_texts_that_were_held_out(monkeypatch):
+    easy, hard = [np.zeros(40, np.int64)], list(IDS)
+    monkeypatch.setattr(Texts, "divided", lambda _: Texts(easy, easy, hard))
+    limit = 0.99 * build(samples=SAMPLES, guard=False, **INT4).accuracy.divergence.kl
+    network = build(samples=SAMPLES, max_kl=limit, **INT4)
+    assert network.accuracy.divergence.kl <= limit
+    assert "needed the held-out texts" in network.warnings[-1]
 
 
 def test_a_budget_that_int8_cannot_keep_goes_on_to_16_bits():
