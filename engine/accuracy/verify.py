@@ -108,8 +108,10 @@ class Verifier:
 
         build = self._in_float32()
         layers = {layer.name: layer for layer in build.placed.layers}
-        for feed in self._baseline.feeds:
+        # Both runs keep every tensor, which takes gigabytes for a few seconds of speech. So the smallest go first.
+        for feed, _ in sorted(zip(self._baseline.feeds, self._baseline.answers, strict=True), key=_size):
             agreed.clear()
+            expected.clear()
             reference.run(feed, Run(observer=lambda layer, ms, tensors: expected.update(tensors)))
             with contextlib.suppress(InvalidInput):
                 build.plan.run(feed, Run(observer=compare))
@@ -265,3 +267,8 @@ class Verifier:
 
 def _rungs(promoted: Iterable[RaisedLayer]) -> dict[str, str]:
     return {layer.name: rung_of(layer) for layer in promoted}
+
+
+def _size(sample: Iterable[Mapping[str, Any]]) -> int:
+    """The bytes of a feed and its answer."""
+    return sum(getattr(value, "nbytes", 0) for tensors in sample for value in tensors.values())

@@ -9,6 +9,7 @@ import engine
 import engine.passes.gelu
 from engine import Options, optimize
 from engine.accuracy.search import search
+from engine.runtime.plan import Plan
 from tests.engine.models import (
     BF16,
     FP16,
@@ -276,6 +277,20 @@ def test_a_layer_that_cpu_ref_gets_wrong_moves_and_the_rest_stays_lowered():
     assert (named(network, "conv").backend, named(network, "conv").dtype) == ("CpuRef", "float16")
     assert "differed from ONNX Runtime" in named(network, "resize").reason
     assert distance(network.run(model.feed), onnx_runtime(proto, model.feed)) < 0.01
+
+
+def test_a_faulty_layer_is_looked_for_on_the_smallest_sample(monkeypatch):
+    model = Model()
+    proto = model.build(model.Resize(model.input("x", [1, 2, None, 10]), "", np.float32([1, 1, 0.7, 0.7])))
+    watched, run = set(), Plan.run
+
+    def noting(plan, feed, state, *rest):
+        watched.update([feed["x"].shape[2]] * bool(state.observer))
+        return run(plan, feed, state, *rest)
+
+    monkeypatch.setattr(Plan, "run", noting)
+    optimize(proto, Options(backends=["CpuRef", "CpuOrt"]), [normal(1, 2, 1000, 10), normal(1, 2, 10, 10)])
+    assert watched == {10}
 
 
 def test_an_infinite_input_is_not_an_overflow():
