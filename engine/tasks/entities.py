@@ -16,13 +16,11 @@ from engine.tasks.base import Answers, Candidate, Extension, Limits, Reading, Sc
 from engine.tasks.inputs import texts_in
 from engine.text.model import TextModel
 from engine.text.reading import Tokens, is_one_step
-from engine.text.windows import windows
 
 if TYPE_CHECKING:
     from engine.text.splitter import Piece
 
 _OUTSIDE = "O"
-_OVERLAP_SHARE = 4
 # White space, or a letter of a script that has none between its words: Thai to Burmese, Khmer, Chinese, Japanese.
 _BETWEEN_WORDS = re.compile(
     r"[\s\u0e00-\u109f\u1780-\u17ff\u2e80-\u9fff\uf900-\ufaff\uff00-\uff9f\U00020000-\U0003ffff]"
@@ -97,10 +95,20 @@ def _read(request: EntitiesRequest, encoder: Encoder, limits: Limits) -> Reading
                     span=span,
                     lead=len(template.ids[0]),
                 )
-                for span in (windows(len(ids), room, room // _OVERLAP_SHARE) if ids else ())
+                for span in _spans(len(ids), room)
             ]
 
     return Reading(steps(), is_one_step(texts))
+
+
+def _spans(count: int, room: int) -> list[slice]:
+    """Windows that overlap by half, so that no token is judged in a window's last quarter.
+
+    Taggers are trained on short texts, and miss names there.
+    """
+    if count <= room:
+        return [slice(0, room)] * bool(count)
+    return [slice(start, start + room) for start in range(0, count - room // 4, max(room // 2, 1))]
 
 
 def _finish(request: EntitiesRequest, answers: Answers) -> dict[str, Any]:
@@ -129,15 +137,12 @@ def _finish(request: EntitiesRequest, answers: Answers) -> dict[str, Any]:
 
 
 def _scores_of_text(scored: Sequence[tuple[_Window, Array]]) -> Array:
-    """Each token's scores come from the window in which it has the most context."""
-    count = len(scored[0][0].pieces)
-    scores, context = np.empty((count, scored[0][1].shape[-1]), np.float32), np.full(count, -1)
+    """A window's first quarter is only context, but for the text's own start."""
+    scores = np.empty((len(scored[0][0].pieces), scored[0][1].shape[-1]), np.float32)
     for window, rows in scored:
-        places = np.arange(count)[window.span]
-        own = np.minimum(places - places[0], places[-1] - places)
-        better = own > context[places]
-        scores[places[better]] = rows[window.lead : window.lead + len(places)][better]
-        context[places[better]] = own[better]
+        own = scores[window.span]
+        skipped = (window.span.stop - window.span.start) // 4 if window.span.start else 0
+        own[skipped:] = rows[window.lead + skipped : window.lead + len(own)]
     return scores
 
 

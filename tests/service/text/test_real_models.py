@@ -146,7 +146,7 @@ def test_entities_are_found_to_the_end_of_a_long_text(client, ner):
     text = " ".join(f"{' '.join(TEXTS[:2])} Then {name} asked: {QUERY}" for name in people)
     reply = client.entities(ner, text)
     assert reply.usage.prompt_tokens > 3 * 512
-    # Late in a window the model itself parts some names in two, in transformers as well.
+    # The model itself parts some names in two, in transformers as well.
     starts = {each.start for each in reply.data[0].entities if each.label == "PER"}
     assert starts >= {found.end() for found in re.finditer("Then ", text)}
 
