@@ -15,6 +15,16 @@ pytestmark = pytest.mark.slow
 MARKUP = "<img src=x onerror=alert(1)>é🙂\n**a**"
 ENDLESS = {"prompt": [MARKUP] * 128, "max_tokens": CONTEXT - 100, "ignore_eos": True}
 
+# From within the page, since a test's own click might come after the last token.
+CLICK_AT_FIRST_WORDS = """(target) => {
+  const observer = new MutationObserver(() => {
+    if (!document.querySelector("[aria-busy] .generated")?.textContent) return;
+    observer.disconnect();
+    target.click();
+  });
+  observer.observe(document.body, { childList: true, subtree: true });
+}"""
+
 
 def shown(text):
     return re.sub(
@@ -96,7 +106,7 @@ def test_a_chat_keeps_its_turns_and_gives_back_a_refused_message(visit, server):
 
 def test_a_completion_ends_when_it_is_stopped_fails_or_is_left(visit, server, tmp_path):
     plain = shutil.copytree(folder("llama"), tmp_path / "plain", ignore=shutil.ignore_patterns("*.jinja"))
-    page = visit(f"/#/networks/{server.client.optimize(plain).network_id}")
+    page = visit(f"/#/networks/{server.client.optimize(plain).network_id}", refusals=[504])
     card, extra = region(page, "Try texts"), {"echo": True}
     # The tiny model would end before anyone could stop it, and would never write markup.
     page.route(
@@ -104,15 +114,14 @@ def test_a_completion_ends_when_it_is_stopped_fails_or_is_left(visit, server, tm
         lambda route: route.continue_(post_data=json.dumps(route.request.post_data_json | ENDLESS | extra)),
     )
 
-    def hang_up(how):
+    def hang_up(target):
         before = server.metric("requests_total", outcome="client_gone")
+        target.evaluate(CLICK_AT_FIRST_WORDS)
         press(card, "Complete")
-        expect(card.locator(".pace")).to_contain_text("tokens/s")
-        assert card.locator(".generated").text_content().startswith(MARKUP)
-        how()
         until(page, lambda: server.metric("requests_total", outcome="client_gone") == before + 1)
 
-    hang_up(lambda: press(card, "Stop"))
+    hang_up(card.get_by_role("button", name="Stop"))
+    assert card.locator(".generated").text_content().startswith(MARKUP)
     expect(card.locator(".pace")).to_contain_text("stopped")
     expect(card.get_by_role("alert")).to_have_count(0)
 
@@ -120,4 +129,4 @@ def test_a_completion_ends_when_it_is_stopped_fails_or_is_left(visit, server, tm
     press(card, "Complete")
     expect(card.get_by_role("alert")).to_contain_text("deadline")
     del extra["timeout_ms"]
-    hang_up(page.get_by_role("link", name="Networks", exact=True).click)
+    hang_up(page.get_by_role("link", name="Networks", exact=True))

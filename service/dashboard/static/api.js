@@ -1,8 +1,10 @@
 // The server's routes. A refusal becomes an ApiError in the server's own words.
 
+import { pause } from "./dom.js";
 import { askForKey, storedKey } from "./key.js";
 
 const HEALTH_PATIENCE_MS = 3000;
+const EVENTS_AT_ONCE = 200;
 
 export class ApiError extends Error {
   /** `isOutage` says that the fault is the server's or a proxy's, and may pass by itself. */
@@ -121,7 +123,9 @@ export async function* events(path, request, signal) {
     if (value === undefined) break;
     const lines = (unfinished + value).split("\n");
     unfinished = lines.pop();
-    for (const line of lines.filter((line) => line.startsWith("data: "))) {
+    for (const [at, line] of lines.filter((line) => line.startsWith("data: ")).entries()) {
+      if ((at + 1) % EVENTS_AT_ONCE === 0) await pause(0); // A backlog must not keep clicks waiting.
+      signal.throwIfAborted();
       isWhole = line === "data: [DONE]";
       if (isWhole) continue;
       const event = JSON.parse(line.slice("data: ".length));

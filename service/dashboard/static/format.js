@@ -54,6 +54,10 @@ export function error(value) {
   return value > 0 && value < 1e-4 ? value.toExponential(1) : digits(value, 2);
 }
 
+/** The figure that a network's budget is about. */
+export const loss = (accuracy) =>
+  accuracy?.divergence ? `KL ${error(accuracy.divergence.kl)}` : error(accuracy?.relative_error);
+
 export function percent(fraction) {
   if (fraction == null) return MISSING;
   // Nearly all is not all.

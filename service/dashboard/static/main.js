@@ -28,6 +28,8 @@ const STATUS_WORDS = {
   silent: "Not answering",
   unreachable: "Unreachable",
 };
+const SLOW_NETWORK =
+  "The server may be building it again, as it does after an upgrade. That can take minutes.";
 const THEME_ITEM = "narrowcast-theme";
 
 const main = document.querySelector("main");
@@ -47,7 +49,7 @@ async function route() {
   for (const link of document.querySelectorAll("nav a")) {
     link.ariaCurrent = link.getAttribute("href") === section ? "page" : null;
   }
-  fill(main, h("p.loading", "Loading…"));
+  fill(main, h("p.loading", "Loading…", view === networkView && h("span", SLOW_NETWORK)));
   awaitsServer = false;
   let content;
   try {

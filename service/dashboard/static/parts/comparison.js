@@ -79,6 +79,8 @@ function results(comparison, onPublish, footer) {
   const latency = (ms) =>
     ms === null ? format.MISSING : h("span.measured", format.time(ms), bar(ms / most("latency_ms")));
   const columns = accuracyColumns(candidates);
+  // A decoder is timed on a step with its cache, and so only against itself in float32.
+  const isDecoder = Boolean(winner.accuracy.divergence);
 
   function row(candidate) {
     const { label, reason } = candidate;
@@ -95,7 +97,7 @@ function results(comparison, onPublish, footer) {
       h("span.whole", label),
       precisionTags(candidate.precision),
       latency(candidate.latency_ms),
-      format.speedup(candidate.speedup),
+      format.speedup(isDecoder ? candidates[0].latency_ms / candidate.latency_ms : candidate.speedup),
       h(
         "span.measured",
         format.size(candidate.weight_bytes),
@@ -141,12 +143,12 @@ function results(comparison, onPublish, footer) {
           "",
           "",
         ],
-        [original, ...candidates.map(row)],
+        [...(isDecoder ? [] : [original]), ...candidates.map(row)],
       ),
       h(
         "p.hint",
         `Timed in turns on the server, for ${format.count(rounds, "round")} on ${winner.accuracy.samples} samples. `,
-        winner.accuracy.divergence && "Latency is for a step of one token. ",
+        isDecoder && "Latency is for a step of one token, and speed is against float32. ",
         "Nothing was stored or published.",
       ),
       footer,

@@ -85,7 +85,7 @@ export function versionsCard(name, versions, shown) {
       index === 0 && servedTag(name),
     ),
     listedPrecision(network),
-    format.error(network.accuracy?.relative_error),
+    format.loss(network.accuracy),
     format.speed(network.speed),
     h("div.row.end", retireButton(ref)),
   ];

@@ -103,21 +103,21 @@ function replyView(log, opening) {
   const words = h("span.generated");
   const figures = h("p.hint.pace", "Waiting for the first token…");
   const element = h("div.reply", { "aria-busy": "true" }, h("p", opening, words), figures);
-  let [unshown, line, frame] = ["", "", 0];
+  let [unshown, facts, frame] = ["", () => [], 0];
 
   function draw() {
     cancelAnimationFrame(frame);
     const follows = log.scrollHeight - log.scrollTop - log.clientHeight < NEAR_THE_END_PX;
     words.append(printable(unshown)); // What is there stays, and so does a selection in it.
-    fill(figures, format.sentence(line));
+    fill(figures, format.sentence(facts().filter(Boolean).join(" · ")));
     if (follows) log.scrollTop = log.scrollHeight;
     [unshown, frame] = ["", 0];
   }
 
-  /** Once a frame, or a fast model would keep the page too busy to hear Stop. */
-  function add(text, facts) {
+  /** Draws, and calls `latestFacts()`, once a frame, or a fast model would keep the page too busy to hear Stop. */
+  function add(text, latestFacts) {
     unshown += text;
-    line = facts.filter(Boolean).join(" · ");
+    facts = latestFacts;
     frame ||= requestAnimationFrame(draw);
   }
 
@@ -162,16 +162,16 @@ function streamingForm({ route, info, id, ref, signal }, { action, fields, butto
           text += piece;
           reason = choice.finish_reason;
           tick();
-          reply.add(piece, figures());
+          reply.add(piece, figures);
         }
         if (!event.usage) continue;
-        reply.add("", [...figures(event.usage), reason === "length" && "cut at the limit"]);
+        reply.add("", () => [...figures(event.usage), reason === "length" && "cut at the limit"]);
         fill(outlet, warnings(event.warnings));
       }
       return { text, isWhole: true };
     } catch (error) {
       const isStopped = error.name === "AbortError";
-      reply.add("", [...figures(), isStopped ? "stopped" : "broken off"]);
+      reply.add("", () => [...figures(), isStopped ? "stopped" : "broken off"]);
       if (!isStopped) fill(outlet, failure(error));
       return { text, isWhole: false };
     } finally {

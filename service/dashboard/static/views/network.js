@@ -67,7 +67,7 @@ export async function networkView(signal, ref) {
     warnings(network.warnings),
     h(
       "div.tiles.five",
-      speedTile(network.speed),
+      speedTile(network),
       weightsTile(network.summary),
       network.accuracy.divergence
         ? [divergenceTiles(network.accuracy), layersTile(network)]
@@ -99,11 +99,12 @@ function comparisonPanel(source, isDecoder) {
   return panel;
 }
 
-function speedTile(speed) {
+function speedTile({ speed, accuracy }) {
   if (!speed) return tile("Latency", format.MISSING, "Not measured");
   const { latency_ms: own, baseline_ms: baseline, speedup } = speed;
   if (speed.machine_was_busy)
     return tile("Latency", format.time(own), "Unsure: other work was using the cores");
+  if (accuracy.divergence) return tile("Latency", format.time(own), "For a step of one token");
   if (speedup === null) return tile("Latency", format.time(own), "ONNX Runtime cannot run the original");
   return tile(
     "Latency",
@@ -148,10 +149,10 @@ function divergenceTiles({ divergence, max_kl: limit, samples }) {
       `${limit === null ? "On" : `Limit ${limit}, on`} ${format.count(tokens, `${samples} token`)}`,
     ),
     tile(
-      "Top-token agreement",
+      "Same top token",
       format.percent(agreement),
       bar(agreement),
-      "Picks the same next token as the original",
+      "Agrees with the original on the next token",
     ),
     tile("Perplexity", format.change(rise), "Against the original's, on the same tokens"),
   ];

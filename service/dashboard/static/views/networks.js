@@ -98,9 +98,7 @@ function row(network, networks, versions) {
           ),
         )
       : format.MISSING,
-    accuracy?.divergence
-      ? `KL ${format.error(accuracy.divergence.kl)}`
-      : format.error(accuracy?.relative_error),
+    format.loss(accuracy),
     format.speed(speed),
     h(
       "time",
