@@ -146,7 +146,7 @@ class Settings(BaseSettings):
     max_batch_tokens: PositiveInt | None = None
     """Tokens of one run of texts. By default, 256 for each thread, or 16,384 on a GPU."""
     runs_per_network: PositiveInt | None = None
-    """Runs of one network at once. By default, one for each four threads on CpuAcc, two on a GPU, and else one."""
+    """Runs of one network at once. By default, one for each four threads of our kernels, two on a GPU, or one."""
     max_runs: PositiveInt = Field(default_factory=lambda: _memory_defaults().runs)
     """Runs at once, of all networks. By default 8, or one for each CPU, as far as memory allows."""
     infer_timeout_seconds: PositiveFloat = 60

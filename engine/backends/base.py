@@ -121,6 +121,8 @@ class Backend(ABC):
     """It is given an If, Loop or Scan whole when it has all of the layers inside."""
     compiles_bodies: ClassVar[bool] = False
     """It gets those bodies as graphs, converters and all, rather than written as ONNX again."""
+    keeps_cache: ClassVar[bool] = False
+    """It writes a decoder's keys and values in place."""
     is_unproven: ClassVar[bool] = False
     """It may take a layer and then get it wrong, so the guard suspects its layers first."""
     may_wait: ClassVar[bool] = False

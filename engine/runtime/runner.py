@@ -81,6 +81,10 @@ class Runner:
         return max(self._threads // _THREADS_OF_A_SMALL_RUN, 1) if self.packs else 1
 
     @property
+    def has_workers(self) -> bool:
+        return bool(self._plan.workers)
+
+    @property
     def memory_bytes(self) -> int:
         summary = self.description.summary
         weights = summary.weight_bytes_after + (summary.weight_bytes_before if self._float32 else 0)

@@ -12,11 +12,13 @@ import select
 import socket
 import struct
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 _REGION_BYTES = 8 << 20
 """A message that fits reuses the same pages. A larger one brings a file of its own, which goes with its arrays."""
+_SPIN_SECONDS = 0.0005  # Waking a core that sleeps can take longer than a small run.
 _ALIGNMENT = 64
 _NOTICE = struct.Struct("=Q?")  # How many parts there are, and whether a file follows.
 
@@ -46,6 +48,11 @@ class Channel:
 
     def has_news(self, seconds: float) -> bool:
         """Waits for a message, or for the other end to go."""
+        until = time.perf_counter() + min(seconds, _SPIN_SECONDS)
+        while time.perf_counter() < until:
+            if self._poll.poll(0):
+                return True
+            os.sched_yield()
         return bool(self._poll.poll(seconds * 1000))
 
     def send(self, message: Any) -> None:

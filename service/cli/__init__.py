@@ -17,7 +17,7 @@ app = typer.Typer(
 
 @app.callback()
 def narrowcast() -> None:
-    """Lower a model to fp16, bf16 or int8 weights, serve it, and see what ran where."""
+    """Lower a model to fp16, bf16 or integers, serve it, and see what ran where."""
 
 
 # Its flags are made from the settings, which are not imported until they are needed.

@@ -258,7 +258,7 @@ def _speed(speed: Speed | None) -> str:
     latency = figures.milliseconds(speed.latency_ms)
     doubt = "; unsure, since other work was using the cores" if speed.machine_was_busy else ""
     if speed.speedup is None:
-        return f"{latency}; ONNX Runtime cannot run the model as it came{doubt}"
+        return f"{latency}; ONNX Runtime cannot take the same request{doubt}"
     relation = "slower than" if speed.speedup < 1 else "against"
     baseline = figures.milliseconds(speed.baseline_ms)
     ratio = figures.speedup(speed.speedup)

@@ -36,7 +36,7 @@ from service.monitoring.logs import JsonLog
 # Of the interface, not of the package, so that a release which changes no route leaves the schema alone.
 API_VERSION = "1"
 _DESCRIPTION = (
-    "Upload a model, lower it to fp16, bf16 or int8 weights, serve it, and see which backend ran each "
+    "Upload a model, lower it to fp16, bf16 or integers, serve it, and see which backend ran each "
     'layer in which dtype. Every error is `{"error": "...", "code": "..."}`, except on the routes of tasks, '
     "whose errors have the form that their clients read."
 )

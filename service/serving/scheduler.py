@@ -51,6 +51,8 @@ class Scheduler:
         # Where run time depends on values, one request could hold its batch mates past their deadlines.
         merges = network.batching.safe and network.predictable
         self._by_rows = RowBatcher(settings.max_batch_rows) if merges else None
+        # The way to a worker and back counts as the run's time, and a thread would only add to it.
+        self._hops = 3 if network.has_workers else 1
         self._may_run_on_loop = network.predictable and not (network.may_wait or is_quarantine)
         self._quick: dict[Shapes | None, int] = {}
         self._caught_up = Queue()
@@ -109,7 +111,7 @@ class Scheduler:
 
     def _learn(self, shapes: Shapes, outcome: Outcome) -> None:
         """Keeps the shapes whose run takes less time than the way to a thread and back."""
-        if outcome.compute_ns <= THREAD_HOP_NS:
+        if outcome.compute_ns <= THREAD_HOP_NS * self._hops:
             if len(self._quick) >= _QUICK_SHAPES_KEPT:
                 self._quick.clear()
             self._quick[shapes] = _SLOW_RUNS_FORGIVEN

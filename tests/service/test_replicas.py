@@ -174,7 +174,8 @@ def test_an_old_replica_keeps_serving_beside_a_newer_release(a, b, objects):
     eventually(lambda: "mixed still serves version 1" in " ".join(b.client.health().problems))
     assert b.infer("mixed", X).json()["network_id"] == its_id
     assert_error(b.infer("mixed:2", X), 503, "store_unavailable", "format 2")
-    mended_id, _ = upload(a, name="mixed")
+    assert_error(a.optimize(source=its_id, name="mixed"), 409, "meaning_changed", "cannot compare")
+    mended_id, _ = upload(a, name="mixed", replace="true")
     eventually(lambda: b.infer("mixed", X).json()["network_id"] == mended_id)
     assert objects.read(f"networks/{newer_id}.json") == record
 

@@ -17,6 +17,7 @@ class CpuAcc(Backend):
     id = "CpuAcc"
     runs_control_flow = True
     compiles_bodies = True
+    keeps_cache = True
     weight_formats = tuple(QUANTIZED_FORMATS)
     native_modules = (f"{__name__}._native",)
 
@@ -43,7 +44,7 @@ class CpuAcc(Backend):
             id=self.id,
             available=self._fault is None,
             reason="; ".join(filter(None, [self._fault, *self._warnings])) or None,
-            dtypes=["float32", "float16", "bfloat16", "int8"],
+            dtypes=["float32", "float16", "bfloat16", "int8", "int4"],
             device="cpu" if self._fault else f"cpu ({', '.join(self._sets)})",
         )
 

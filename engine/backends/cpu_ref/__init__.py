@@ -21,7 +21,7 @@ class CpuRef(Backend):
     foreign_modules = ("engine.backends.cpu_ref.evaluate",)
 
     def info(self) -> BackendInfo:
-        dtypes = ["float32", "float16", "bfloat16", "int8"]
+        dtypes = ["float32", "float16", "bfloat16", "int8", "int4"]
         return BackendInfo(id=self.id, available=True, reason=None, dtypes=dtypes, device="cpu")
 
     def refusal(self, layer: Layer, graph: Graph) -> str | None:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from engine.accuracy.randomness import seeded_reference
+from engine.backends import backend_ids
 from engine.control import Run, RunControl
 from engine.description import Accuracy, Batching, Description, RaisedLayer
 from engine.editions import FIRST_EDITION
@@ -42,7 +43,7 @@ from engine.saving import Parts
 from engine.text.builtin_texts import TEXTS
 from engine.text.settings import read_settings
 
-_BACKEND = "CpuAcc"
+[_BACKEND] = backend_ids(lambda backend: backend.keeps_cache)
 _USUAL_TRIALS = 60  # For the progress of a second search.
 _MARGIN = 0.9  # The search aims below the budget, since the texts that it did not see may fare worse.
 # Between the step and the model. A file in 16 bits or integers has noise of its own in the reference.

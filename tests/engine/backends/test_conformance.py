@@ -97,4 +97,9 @@ def test_no_backend_of_the_cpu_is_left_out():
 
 def test_every_operator_of_cpu_acc_has_a_case():
     tested_apart = traits.CONTROL_FLOW | traits.RECURRENT | traits.RANDOM
-    assert {kind.rpartition(".")[2] for kind in RULES.keys() - tested_apart} == set(CASES)
+    of_decoders = {
+        "CachedAttention",
+        "RMSNorm",
+        "Rotary",
+    }  # tests/engine/generation holds them to other runtimes.
+    assert {kind.rpartition(".")[2] for kind in RULES.keys() - tested_apart} == {*CASES, *of_decoders}
