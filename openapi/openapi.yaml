@@ -2,9 +2,9 @@
 openapi: 3.1.0
 info:
   title: Narrowcast
-  description: 'Upload a model, lower it to fp16, bf16 or int8 weights, serve it, and see which backend ran each
-    layer in which dtype. Every error is `{"error": "...", "code": "..."}`, except on the routes of tasks, whose
-    errors have the form that their clients read.'
+  description: 'Upload a model, lower it to fp16, bf16 or integers, serve it, and see which backend ran each layer
+    in which dtype. Every error is `{"error": "...", "code": "..."}`, except on the routes of tasks, whose errors
+    have the form that their clients read.'
   version: '1'
 paths:
   /optimize:
