@@ -6,7 +6,8 @@ import resource
 import psutil
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
-_SMALL_ALLOCATION_BYTES = 4 << 20
+_LARGE_BLOCK_BYTES = 2 << 20
+_LEAST_FREE_BYTES = 4 << 20
 _LIBC = ctypes.CDLL(None)
 
 
@@ -20,7 +21,7 @@ def keep_freed_memory() -> None:
 def return_large_blocks_at_once() -> None:
     """For a process that copies gigabytes of weights. In glibc's heap, the holes would add half as much again."""
     if hasattr(_LIBC, "mallopt"):
-        _LIBC.mallopt(_M_MMAP_THRESHOLD, _SMALL_ALLOCATION_BYTES // 2)
+        _LIBC.mallopt(_M_MMAP_THRESHOLD, _LARGE_BLOCK_BYTES)
 
 
 def return_freed_memory() -> None:
@@ -37,7 +38,7 @@ def allocated_bytes() -> int:
 def is_nearly_full() -> bool:
     """Freed memory is kept, so this stays true after an allocation has failed."""
     limit, _ = resource.getrlimit(resource.RLIMIT_DATA)
-    return limit != resource.RLIM_INFINITY and limit - allocated_bytes() < _SMALL_ALLOCATION_BYTES
+    return limit != resource.RLIM_INFINITY and limit - allocated_bytes() < _LEAST_FREE_BYTES
 
 
 def limit_to(size: int | None) -> None:

@@ -98,8 +98,8 @@ def test_node_count_and_subgraph_depth(tight):
 
 
 def test_an_input_cannot_size_a_run_beyond_the_limits(tight):
-    assert_error(tight.infer("unbounded", {"steps": 1, "size": [10**8]}), 413, "too_large", "the run needs")
-    assert_error(tight.infer("unbounded", {"steps": 1, "size": [2**60]}), 413, "too_large")
+    assert_error(tight.infer("unbounded", {"steps": 1, "size": [10**8]}), 413, "too_large", "over its limit")
+    assert_error(tight.infer("unbounded", {"steps": 1, "size": [2**60]}), 413, "too_large", "is too large")
     assert_error(
         tight.infer("unbounded", {"steps": 1, "size": [10**6]}), 413, "too_large", "--max-output-bytes"
     )

@@ -31,14 +31,6 @@ struct WidenedBytes {
 };
 
 #if defined(__AVX2__)
-ALWAYS_INLINE Ints dot_byte_pairs(Ints unsigned_bytes, Ints signed_bytes) {
-#if defined(__AVX512F__)
-    return Ints(_mm512_maddubs_epi16(__m512i(unsigned_bytes), __m512i(signed_bytes)));
-#else
-    return Ints(_mm256_maddubs_epi16(__m256i(unsigned_bytes), __m256i(signed_bytes)));
-#endif
-}
-
 // Half of a block's products, 16 * 15 * 127, fit in 16 bits.
 struct NibbleProducts {
     static constexpr int kOffset = 0;

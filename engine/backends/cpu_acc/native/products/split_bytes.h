@@ -54,11 +54,7 @@ using WordHalves = uint16_t __attribute__((vector_size(4 * kLanes)));
 
 // The dot product of each pair of unsigned `weights` and signed `values`.
 ALWAYS_INLINE WordHalves dot_bytes(Ints weights, Ints values) {
-#if defined(__AVX512F__)
-    return WordHalves(_mm512_maddubs_epi16(__m512i(weights), __m512i(values)));
-#else
-    return WordHalves(_mm256_maddubs_epi16(__m256i(weights), __m256i(values)));
-#endif
+    return WordHalves(dot_byte_pairs(weights, values));
 }
 
 ALWAYS_INLINE Bits add_halves(WordHalves pairs) { return Bits(dot_pairs(Ints(pairs), Ints{} + 0x10001)); }

@@ -218,5 +218,16 @@ ALWAYS_INLINE Ints dot_pairs(Ints left, Ints right) {
 #endif
 }
 
+#if defined(__AVX2__)
+// Each 16-bit half is the sum of two products of bytes, and saturates.
+ALWAYS_INLINE Ints dot_byte_pairs(Ints unsigned_bytes, Ints signed_bytes) {
+#if defined(__AVX512F__)
+    return Ints(_mm512_maddubs_epi16(__m512i(unsigned_bytes), __m512i(signed_bytes)));
+#else
+    return Ints(_mm256_maddubs_epi16(__m256i(unsigned_bytes), __m256i(signed_bytes)));
+#endif
+}
+#endif
+
 }  // namespace
 }  // namespace narrowcast
