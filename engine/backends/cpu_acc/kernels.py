@@ -102,11 +102,13 @@ def _choose(
 @cache
 def _choose_for_windows(sets: tuple[str, ...], depth: int) -> ProductKernel:
     """AMX multiplies faster than the vector kernel, which finishes its sums faster. So depth decides between them."""
-    *tiled, vectors = (
+    usable = [
         kernel
         for kernel in _native.product_kernels()
         if kernel.isa in sets and kernel.format == "hybrid" and kernel.reads_windows
-    )
+    ]
+    tiled = [kernel for kernel in usable if kernel.isa.endswith("amx")]
+    vectors = next((kernel for kernel in usable if kernel not in tiled), usable[0])  # The widest comes first.
     if depth and tiled and tiled[0].time_convolution(depth) * _CLEAR_LEAD < vectors.time_convolution(depth):
         return tiled[0]
     return vectors

@@ -105,16 +105,20 @@ def test_a_faster_kernel_is_passed_over_where_it_would_round_the_data_or_cannot_
     [
         ((64, 64, 1, 1), 1, "dot"),
         ((64, 256, 1, 1), 1, "dot"),
-        ((64, 64, 3, 3), 1, "tiles"),
+        ((64, 64, 3, 3), 1, "amx"),
         ((64, 96, 3, 3), 1, "dot"),
         ((64, 64, 3, 3), 2, "dot"),
     ],
 )
-def test_an_int8_conv_goes_to_tiles_only_at_a_depth_where_they_are_faster(
+def test_an_int8_conv_goes_to_amx_at_a_depth_where_that_is_faster_and_else_to_the_widest_vectors(
     pretend, monkeypatch, shape, groups, chosen
 ):
     pretend({})
-    times = {"tiles": lambda depth: 200 + depth / 4, "dot": lambda depth: depth}
+    times = {
+        "amx": lambda depth: 200 + depth / 4,
+        "dot": lambda depth: depth,
+        "half": lambda depth: 2 * depth,
+    }
     records = [
         SimpleNamespace(isa=isa, format="hybrid", reads_windows=True, time_convolution=time)
         for isa, time in times.items()
