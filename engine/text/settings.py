@@ -31,6 +31,23 @@ _LIKE_BERT = {
     "squeezebert",
 }
 _BYTE_LEVEL = {"bart", "deberta", "gpt2", "longformer", "roberta"}
+# Other types of model may name one of those tokenizers, and still keep all that tokenizer.json says.
+_REBUILDING_MODELS = {
+    "codegen",
+    "gpt2",
+    "gpt_neo",
+    "gptj",
+    "llama",
+    "opt",
+    "phi",
+    "qwen2",
+    "qwen3",
+    "starcoder2",
+}
+_QWEN_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 _LIKE_XLM_R = {"camembert", "xlmroberta"}
 _MAY_LOWER_CASE = {"albert", "debertav2", "fnet", "rembert", "xlnet"}
 _WITHOUT_TYPES = {"albert", "distilbert", "mpnet", "pretrained", "tokenizersbackend", *_LIKE_XLM_R, "roberta"}
@@ -52,6 +69,7 @@ class _TokenizerConfig(BaseModel, extra="allow"):
     strip_accents: bool | None = None
     tokenize_chinese_chars: bool = True
     add_prefix_space: bool | None = None
+    legacy: bool | None = None
     split_special_tokens: bool = False
     added_tokens_decoder: dict[int, dict[str, Any]] = {}
     additional_special_tokens: list[Any] | None = None
@@ -128,6 +146,10 @@ def read_settings(folder: Folder) -> Settings:
         original = json.dumps(document)
         if folder.has(TOKENIZER_CONFIG):
             _lay_over(document, config, kind)
+            if model.model_type in _REBUILDING_MODELS:
+                document |= _decoders_steps(
+                    document, config, "qwen2" if model.model_type == "qwen2" else kind
+                )
         if encoder.do_lower_case:
             _lower_case(document)
         direction = (document.get("truncation") or {}).get("direction", "right").lower()
@@ -244,6 +266,28 @@ def _lay_over(document: dict[str, Any], config: _TokenizerConfig, kind: str) -> 
             known.add(token["content"])
             plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "special"), False)
             added.append({**plain, "normalized": not token.get("special"), **token})
+
+
+def _decoders_steps(document: Mapping[str, Any], config: _TokenizerConfig, kind: str) -> dict[str, Any]:
+    """Those that transformers puts in place of the file's own."""
+    in_bytes = {"type": "ByteLevel", "add_prefix_space": bool(config.add_prefix_space), "trim_offsets": True}
+    is_in_bytes = '"ByteLevel"' in json.dumps([document.get("pre_tokenizer"), document.get("decoder")])
+    if kind == "gpt2" and is_in_bytes:
+        return {"normalizer": None, "pre_tokenizer": in_bytes}
+    if kind == "qwen2" and is_in_bytes:
+        words = {"type": "Split", "pattern": {"Regex": _QWEN_WORDS}, "behavior": "Isolated", "invert": False}
+        steps = [words, in_bytes | {"use_regex": False}]
+        return {"normalizer": {"type": "NFC"}, "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}}
+    if kind == "llama" and not is_in_bytes:
+        scheme = "never" if config.add_prefix_space is False else "always" if config.legacy else "first"
+        spaces = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False}
+        steps = [{"type": "ByteFallback"}, spaces]
+        return {
+            "normalizer": None,
+            "pre_tokenizer": spaces,
+            "decoder": {"type": "Sequence", "decoders": steps},
+        }
+    return {}
 
 
 def _normalizers(document: Mapping[str, Any]) -> list[dict[str, Any]]:
