@@ -211,3 +211,15 @@ def _with_tied_table(graph: Graph) -> Graph:
                 }
                 return graph.with_layers(changed.get(layer, layer) for layer in graph.layers).pruned()
     return graph
+
+
+def with_one_table(source: Graph) -> Graph:
+    """For counting a model's weights: the second copy of a tied table becomes a name for the first."""
+    looked_up = (layer.inputs[0] for layer in source.layers if layer.kind == "Gather")
+    tables = [source.constants[name] for name in looked_up if name in source.constants]
+
+    def first_copy(array: Array) -> Array:
+        same = (each for each in tables if np.array_equal(each, array) or np.array_equal(each, array.T))
+        return next(same, array)
+
+    return replace(source, constants={name: first_copy(array) for name, array in source.constants.items()})

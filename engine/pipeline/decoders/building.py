@@ -27,6 +27,7 @@ from engine.ir.operators.cached_attention import CACHED_ATTENTION, KEY, PAGE_TOK
 from engine.network import Network
 from engine.options import TEXT_OPTIONS, Options, Placement
 from engine.passes.decoder import NotFollowed, Ports, trace_step
+from engine.passes.decoder.tracing import with_one_table
 from engine.pipeline.decoders import texts
 from engine.pipeline.decoders.divergence import Judge, Measured, compare
 from engine.pipeline.decoders.lowering import CACHE, Rungs
@@ -247,7 +248,7 @@ class DecoderBuild:
             inputs=list(step.INPUTS[:1]),
             outputs=list(build.placed.outputs),
             layers=build.plan.layers,
-            summary=summarize(self.source, build.final, build.plan.layers),
+            summary=summarize(with_one_table(self.source), build.final, build.plan.layers),
             accuracy=accuracy,
             batching=Batching(
                 safe=False, reason="a decoder merges completions, and runs tensors as they come"

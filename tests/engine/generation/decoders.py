@@ -30,6 +30,7 @@ FAMILIES = {
     "llama": _LLAMA | {"tie_word_embeddings": True},
     "gpt2": {"n_embd": 48, "n_layer": 2, "n_head": 2, "n_positions": CONTEXT},
     "mistral": _LLAMA | {"sliding_window": 20},
+    "qwen2": _LLAMA | {"tie_word_embeddings": True},
     "qwen3": _LLAMA | {"head_dim": 32, "attention_bias": True},
 }
 

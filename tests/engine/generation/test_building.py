@@ -10,7 +10,7 @@ from engine.importers import import_model
 from engine.passes.decoder import Ports
 from engine.pipeline.decoders.texts import Texts
 from engine.text.builtin_texts import TEXTS
-from tests.engine.generation.decoders import FAMILIES, build, completion, expected_logits, folder
+from tests.engine.generation.decoders import FAMILIES, build, completion, expected_logits, folder, original
 from tests.engine.models import FP16
 from tests.service.models import dense
 
@@ -62,6 +62,12 @@ def test_a_tied_table_is_stored_once():
     network = build(samples=SAMPLES, guard=False, **INT8)
     assert network.summary.weight_bytes_by_dtype["int8"] == body + 264 * 96
     assert any(layer.kernel.startswith("gather_columns") for layer in network.layers)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_weights_before_are_the_models_own_with_a_tied_table_once(family):
+    own = sum(each.nbytes for each in original(family).parameters())
+    assert build(family).summary.weight_bytes_before == pytest.approx(own, rel=0.001)
 
 
 def test_a_tighter_budget_raises_some_layers_to_int8_and_a_rebuild_raises_the_same():
