@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from engine import ModelLimits
-from engine.backends import BACKENDS
+from engine.backends import BACKENDS, backend_class
 from engine.backends.cpu_acc import ISA_VARIABLE
 from engine.backends.cpu_acc.kernels import usable_sets
 from engine.backends.cpu_acc.translate import RULES
@@ -22,6 +22,7 @@ from engine.passes.simplify import simplify
 from engine.placement.assign import Policy
 from engine.runtime.compiler import Compiler
 from tests.engine.backends.cases import CASES, Draw
+from tests.engine.backends.decoder_cases import OWN_CASES, graph_of
 from tests.engine.models import BF16, FP16, literal
 
 PRECISIONS = [{}, FP16, BF16 | {"scope": "network"}]
@@ -91,15 +92,32 @@ def test_backends_agree_with_cpu_ref(op, data):
                 assert_agrees(actual, expected[name], ran.output_dtype.replace("uint8", "float32"))
 
 
+@pytest.mark.parametrize("op", OWN_CASES)
+@settings(max_examples=int(os.environ.get("CONFORMANCE_EXAMPLES", "12")))
+@given(data=st.data())
+def test_a_decoders_layers_agree_with_cpu_ref(op, data):
+    """No file has these, so each case is written as a layer. Its steps share a cache, if it has one."""
+    attributes, constants, steps = OWN_CASES[op](Draw(data))
+    graph = lower(graph_of(op, attributes, steps[0], constants), literal().lowering)
+
+    def answers(plan):
+        kept = {name: steps[0][name].copy() for name in steps[0].keys() & {"cache"}}
+        return [plan.run(feed | kept, Run())["y"] for feed in steps]
+
+    expected = answers(plan_on(graph, "CpuRef"))
+    for backend, isa in RIVALS:
+        if op == "CachedAttention" and not backend_class(backend).keeps_cache:
+            continue
+        plan = plan_on(graph, backend, isa)
+        assert [(layer.op, layer.backend) for layer in plan.layers] == [(op, backend)]
+        for actual, wanted in zip(answers(plan), expected, strict=True):
+            assert_agrees(actual, wanted, "float32")
+
+
 def test_no_backend_of_the_cpu_is_left_out():
     assert {backend for backend, _ in RIVALS} == {"CpuAcc", "CpuOrt"}
 
 
 def test_every_operator_of_cpu_acc_has_a_case():
     tested_apart = traits.CONTROL_FLOW | traits.RECURRENT | traits.RANDOM
-    of_decoders = {
-        "CachedAttention",
-        "RMSNorm",
-        "Rotary",
-    }  # tests/engine/generation holds them to other runtimes.
-    assert {kind.rpartition(".")[2] for kind in RULES.keys() - tested_apart} == {*CASES, *of_decoders}
+    assert {kind.rpartition(".")[2] for kind in RULES.keys() - tested_apart} == {*CASES, *OWN_CASES}
