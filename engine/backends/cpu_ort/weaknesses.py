@@ -1,10 +1,16 @@
-"""Layers that ONNX Runtime loads, and then fails on, gets wrong, or runs far more slowly than NumPy."""
+"""Layers that ONNX Runtime loads, and then fails on, gets wrong, or runs at far more cost than NumPy."""
 
 from engine.ir.graph import Graph, Layer
+
+_REPEATING = {"Expand", "Gather", "GatherElements", "GatherND", "StringConcat", "Tile", "Where"}
 
 
 def weakness_of(layer: Layer, graph: Graph) -> str | None:
     given = layer.attributes
+    if layer.kind in _REPEATING and any(
+        graph.dtype(name) == "string" and name not in graph.constants for name in layer.inputs
+    ):
+        return "it would fill a run's memory with copies of a request's string before it refused them"
     match layer.kind:
         case "Attention" if layer.input(3) and layer.input(6):
             return "it rejects a mask that is shorter than padded keys"

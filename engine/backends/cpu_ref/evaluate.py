@@ -11,7 +11,7 @@ import numpy as np
 from engine.backends.cpu_ref import draws
 from engine.backends.cpu_ref.operators import own_operator
 from engine.backends.cpu_ref.text import text_operator
-from engine.control import Run, check_text
+from engine.control import Run, check_text, string_sizes, too_much_text
 from engine.errors import Cancelled, InvalidInput, TooLarge
 from engine.ir import dtypes
 from engine.ir.graph import Graph, Layer, TensorType
@@ -108,6 +108,8 @@ def _run_checked(layer: Layer, operator: Operator, arguments: Sequence[Any], run
     if run.control:
         run.control.raise_if_cancelled()
     if limit and (size := _size_to_make(layer, arguments)) > limit:
+        if layer.writes[0] == "string":
+            raise too_much_text(layer.name)
         raise TooLarge(f'layer "{layer.name}": the run needs {size:.0f} bytes, over its limit of {limit}.')
     if limit and layer.kind == "StringConcat":
         check_text(layer.name, _broadcast(arguments), limit)
@@ -149,4 +151,6 @@ def _size_to_make(layer: Layer, arguments: Sequence[Any]) -> float:
             count = arguments[0].size * (widest if most < 0 else min(widest, most))
         case _:
             return 0
+    if (texts := string_sizes(arguments[0])).size and layer.kind != "StringSplit":
+        return float(count * texts.mean())
     return float(count) * dtypes.numpy_dtype(layer.writes[0]).itemsize

@@ -2,6 +2,7 @@
 
 import threading
 import time
+import tracemalloc
 
 import numpy as np
 import onnx
@@ -126,6 +127,24 @@ def test_repeated_text_meets_the_memory_limit(name, backend):
             np.tile(small["text"], (3, 1)) if name == "Loop that emits" else only(onnx_runtime(proto, small))
         )
         assert only(result.outputs).tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize(
+    ("name", "length", "count"), [*((name, 100_000, 2000) for name in REPEATS), ("Tile", 1, LIMIT // 10)]
+)
+def test_by_default_repeated_text_is_refused_before_it_is_copied(name, length, count):
+    model = Model(TEXT_OPSET)
+    text, times = model.input("text", [1], object), model.input("count", [1], np.int64)
+    small = {"text": strings("größe"), "count": np.int64([3])}
+    network = optimize(model.build(REPEATS[name](model, text, times)), samples=[small])
+    assert network.layers[-1].backend == "CpuRef"  # So all that it allocates is traced.
+    tracemalloc.start()
+    try:
+        with pytest.raises(engine.TooLarge, match="needs more memory"):
+            network.execute({"text": strings("a" * length), "count": [count]}, control=RunControl(LIMIT))
+        assert tracemalloc.get_traced_memory()[1] < LIMIT / 10
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.mark.parametrize("opset", [7, 9, 11])
