@@ -31,6 +31,10 @@ _WEIGHT_DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "F64":
 _POOLED = "sentence_embedding"
 
 
+class _CrossEncoderConfig(BaseModel):
+    activation_fn: str | None = None
+
+
 class ModelConfig(BaseModel, extra="allow"):
     model_type: str | None = None
     architectures: list[str] | None = None
@@ -40,12 +44,14 @@ class ModelConfig(BaseModel, extra="allow"):
     pad_token_id: int | None = None
     id2label: dict[int, str | int] | None = None
     problem_type: str | None = None
+    sentence_transformers: _CrossEncoderConfig | None = None
+    sbert_ce_default_activation_function: str | None = None
 
     def is_a(self, *endings: str) -> bool:
         return any(name.endswith(endings) for name in self.architectures or ())
 
 
-class PipelineConfig(BaseModel):
+class PipelineConfig(_CrossEncoderConfig):
     prompts: dict[str, str | None] | None = None
     default_prompt_name: str | None = None
     truncate_dim: PositiveInt | None = None
@@ -117,6 +123,25 @@ class Folder:
         self.pipeline_config = self.config("config_sentence_transformers.json", PipelineConfig)
         self.steps = tuple(_steps(self._root)) if self.has("modules.json") else ()
         """What follows the encoder."""
+
+    def asks_for_sigmoids(self) -> bool:
+        """A cross-encoder's `Identity` only says that the library leaves the logits to its caller."""
+        model, own = self.model_config, self.model_config.sentence_transformers or _CrossEncoderConfig()
+        for file, setting, path in (  # In the library's order.
+            ("config_sentence_transformers.json", "activation_fn", self.pipeline_config.activation_fn),
+            ("config.json", "activation_fn", own.activation_fn),
+            (
+                "config.json",
+                "sbert_ce_default_activation_function",
+                model.sbert_ce_default_activation_function,
+            ),
+        ):
+            if path and self.is_current:
+                name = path.rpartition(".")[2]
+                if not path.startswith("torch.") or name not in ("Identity", "Sigmoid"):
+                    raise unsupported(file, setting, path)
+                return name == "Sigmoid"
+        return False
 
     def has(self, name: str) -> bool:
         return _inside(self._root, name).exists()

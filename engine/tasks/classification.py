@@ -61,6 +61,8 @@ def _extend(model: Candidate) -> Extension | None:
     function = "sigmoid" if classes == 1 or config.problem_type == "multi_label_classification" else "softmax"
     if config.problem_type == "regression":
         function = "none"
+    if model.folder.asks_for_sigmoids():
+        function = "sigmoid"
     answer = model.head.widened(logits.name)
     answer = answer if function == "none" else model.head.scores(answer, function.title())
     named = (config.id2label or {}).items() if model.modality == "text" and classes > 1 else ()

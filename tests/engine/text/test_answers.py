@@ -198,6 +198,25 @@ def test_a_classifier_gives_scores(tmp_path, problem, function):
     assert network.accuracy.outputs["scores"].top1_agreement == 1
 
 
+@pytest.mark.parametrize(
+    "naming",
+    [
+        lambda path: {"config_sentence_transformers.json": {"activation_fn": path}},
+        lambda path: {"config.json": {"sentence_transformers": {"activation_fn": path}}},
+        lambda path: {"config.json": {"sbert_ce_default_activation_function": path}},
+    ],
+)
+def test_a_cross_encoders_activation_is_followed_or_refused(tmp_path, naming):
+    for classes, name in ((3, "activation.Sigmoid"), (1, "linear.Identity")):
+        network = build(tmp_path / name, bert(classes), naming(f"torch.nn.modules.{name}"))
+        expected = [sigmoid(output_of(bert(classes), text)) for text in FEW]
+        assert_allclose(network.run_texts(FEW), expected, atol=1e-5)
+    with pytest.raises(engine.InvalidModel, match=r"activation_f.*Tanh"):
+        build(tmp_path, bert(1), naming("torch.nn.modules.activation.Tanh"))
+    stored = optimize(tmp_path / "onnx/model.onnx", text=tmp_path, edition=engine.FIRST_EDITION)
+    assert stored.text.info.function == "sigmoid"
+
+
 def test_a_cross_encoder_scores_pairs_in_float32(tmp_path):
     network = build(tmp_path, bert(1), {}, samples=None, **FP16)
     pairs = [("cat?", text) for text in TEXTS]
