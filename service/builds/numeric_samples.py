@@ -30,7 +30,9 @@ def read_table(content: str, label: str, inputs: Sequence[TensorInfo]) -> list[F
     start = is_data.index(True)
     if _counts_its_columns(rows[start]):
         start += 1
-    elif stray := next((row for row in rows[:start] if all(map(is_number, row.filled))), None):
+    elif stray := next(
+        (row for row in rows[:start] if 2 * sum(map(is_number, row.filled)) > len(row.filled)), None
+    ):
         raise InvalidInput(f"line {stray.line} of {label} has fewer numbers than the rows below it.")
     header = (
         rows[start - 1] if start and len(rows[start - 1].filled) >= max(width - 1, min(width, 2)) else None

@@ -24,6 +24,8 @@ _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
 class Row:
     line: int
     cells: list[str]
+    reads_as_prose: bool = False
+    """Whether its separators stand as in a sentence: before a space, or among a number's thousands."""
 
     @property
     def filled(self) -> list[str]:
@@ -73,13 +75,15 @@ def plain_name(name: str) -> str:
 
 
 def _split(text: str, label: str, separator: str, quoting: Any) -> list[Row]:
-    reader = csv.reader(
-        io.StringIO(text), delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True
-    )
+    lines = io.StringIO(text).readlines()
+    reader = csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True)
+    punctuation = re.compile(rf'(?<!"){re.escape(separator)} (?! *")|(?<=\d),(?=\d{{3}}(?!\d))')
     rows, line = [], 1
     try:
         for cells in reader:
-            rows.append(Row(line, [cell.strip() for cell in cells]))
+            typed = lines[line - 1]
+            is_prose = separator in ",;|" and 0 < len(punctuation.findall(typed)) >= typed.count(separator)
+            rows.append(Row(line, [cell.strip() for cell in cells], is_prose))
             line = reader.line_num + 1
     except csv.Error:
         raise InvalidInput(

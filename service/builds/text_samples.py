@@ -63,6 +63,8 @@ class Reader:
 def read_texts(path: Path, blob: Blob, reader: Reader) -> list[Text]:
     label, suffix = f"the sample {quoted(blob.name)}", text_suffix(blob)
     content = read_unicode(path, label)
+    if suffix != ".jsonl" and _has_csv_header(content):
+        suffix = ".csv"
     if suffix == ".jsonl":
         texts = _by_line(
             content, label, lambda line: _from_json(line, lambda fields: _named_fields(fields, reader))
@@ -95,6 +97,17 @@ def read_texts_of_first_release(path: Path, blob: Blob) -> list[Text]:
     label, is_json = f"the sample {quoted(blob.name)}", text_suffix(blob) == ".jsonl"
     read = (lambda line: _from_json(line, pick)) if is_json else from_columns
     return _by_line(read_unicode(path, label), label, read)
+
+
+def _has_csv_header(content: str) -> bool:
+    """Such as "text,label", in a file that is named as another kind."""
+    cells = re.split("[,;|]", content.lstrip().partition("\n")[0].replace('"', ""))
+    known = _TEXT_NAMES | _LABEL_NAMES | {name for pair in _PAIR_NAMES for name in pair}
+    return (
+        len(cells) > 1
+        and all(map(_WORD.fullmatch, cells))
+        and any(plain_name(cell) in known for cell in cells)
+    )
 
 
 def _by_line(content: str, label: str, read: Callable[[str], Text]) -> list[Text]:
@@ -176,6 +189,11 @@ def _from_table(
         return [row.filled[0] for row in rows[has_header:]]
 
     body = _without_titles(rows)
+    if _may_be_sentences(body, reader):
+        raise InvalidInput(
+            f"line {body[0].line} of {label} may be one text with its punctuation, or {len(body[0].filled)} "
+            f"columns. {_NAME_THE_COLUMNS} For a plain text on each line, use a .txt file."
+        )
     if any(len(row.filled) != len(body[0].filled) for row in body):
         if not may_be_ragged:  # The commas are likely the texts' own.
             raise _ambiguous(max(body, key=lambda row: len(row.filled)), label)
@@ -204,6 +222,14 @@ def _named_header(rows: Sequence[Row], label: str) -> tuple[int, list[int]] | No
 def _without_titles(rows: list[Row]) -> list[Row]:
     start = next(index for index, row in enumerate(rows) if len(row.filled) > 1)
     return rows[start:] if start <= MOST_TITLE_ROWS and start < len(rows) - start else rows
+
+
+def _may_be_sentences(rows: Sequence[Row], reader: Reader) -> bool:
+    """Unless a label's name, or one of the model's own labels in each row, shows that they have columns."""
+    labels = {name.lower() for name in reader.labels}
+    has_header = any(plain_name(cell) in _LABEL_NAMES for cell in rows[0].cells)
+    are_labelled = all(any(cell.lower() in labels for cell in row.cells) for row in rows)
+    return 2 * sum(row.reads_as_prose for row in rows) >= len(rows) and not (has_header or are_labelled)
 
 
 def _is_header(rows: Sequence[Row]) -> bool:

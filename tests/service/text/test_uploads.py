@@ -9,7 +9,8 @@ import pytest
 from numpy.testing import assert_allclose
 from typer.testing import CliRunner
 
-from engine import InvalidInput
+from engine import InvalidInput, TensorInfo
+from service.builds.numeric_samples import read_table
 from service.builds.text_samples import Reader, read_texts
 from service.cli import app
 from service.client import UnusableFolder
@@ -133,6 +134,8 @@ def test_sample_texts_that_cannot_be_read_are_refused_with_the_line(tmp_path, na
         ("a.csv", 'id,TEXT,label\r\n1,a cat,1\r\n,,\r\n2,"Say ""no"", twice",0\r\n'),
         ("a.csv", 'sep=;\nsentence;label\na cat;good\n"Say ""no"", twice";bad\n'),
         ("a.csv", 'comment\na cat\n"Say ""no"", twice"\n'),
+        ("a.tsv", 'text;label\na cat;1\n"Say ""no"", twice";0\n'),
+        ("a.txt", 'id,text\n1,a cat\n2,"Say ""no"", twice"\n'),
         ("a.txt", 'text\na cat\n"Say ""no"", twice"\n'),
     ],
 )
@@ -140,6 +143,49 @@ def test_a_tables_labels_header_title_and_quotes_are_not_samples(tmp_path, name,
     (tmp_path / name).write_text(content)
     found = read_texts(tmp_path / name, Blob(name=name, size=0, sha256=""), Reader("never"))
     assert found == ["a cat", 'Say "no", twice']
+
+
+@pytest.mark.parametrize("pairs", ["together", "apart", "never"])
+@pytest.mark.parametrize(
+    "content",
+    [
+        "I came, and I saw it all\nIt was late, so we went home",
+        "Yes, it was good\nNo, it was not\nWell, it may be",
+        "It was good\nI loved it, really\nWe met on May 5, 2020",
+        "It cost me 1,200\nThey ask for 15,000",
+        "I came; I saw it all\nIt rained; we went home",
+    ],
+)
+def test_a_sentences_punctuation_never_makes_columns(tmp_path, content, pairs):
+    (path := tmp_path / "a").write_text(content)
+    with pytest.raises(InvalidInput, match="may be one text with its punctuation"):
+        read_texts(path, Blob(name="a.csv", size=0, sha256=""), Reader(pairs))
+    for name, written in (("a.txt", content), ("a.csv", '"' + content.replace("\n", '"\n"') + '"')):
+        path.write_text(written)
+        assert read_texts(path, Blob(name=name, size=0, sha256=""), Reader(pairs)) == content.split("\n")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "a cat,1\na dog,0",
+        "a cat, good\na dog, bad",
+        '"a cat", 1\n"a dog", 0',
+        "what, label\na cat, 1\na dog, 0",
+    ],
+)
+def test_columns_that_cannot_be_a_sentence_need_no_header(tmp_path, content):
+    (path := tmp_path / "a").write_text(content)
+    found = read_texts(path, Blob(name="a.csv", size=0, sha256=""), Reader("never", ["good", "bad"]))
+    assert found == ["a cat", "a dog"]
+
+
+def test_a_first_row_of_numbers_with_a_gap_is_not_taken_for_a_header():
+    inputs = [TensorInfo(name="x", dtype="float32", shape=["n", 3])]
+    table = "a,b,c,label\n{},2,3,cat\n4,5,6,dog\n7,8,9,cat"
+    assert read_table(table.format(1), "it", inputs)[0]["x"].ravel().tolist() == [*range(1, 10)]
+    with pytest.raises(InvalidInput, match="line 2 of it has fewer numbers"):
+        read_table(table.format(""), "it", inputs)
 
 
 def test_a_query_stays_with_its_text(tmp_path):
