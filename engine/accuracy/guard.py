@@ -19,7 +19,7 @@ from engine.errors import BuildFailed
 from engine.ir.control_flow import flattened
 from engine.ir.dtypes import FLOAT32, HALVES, INT8
 from engine.ir.graph import Graph
-from engine.ir.precision import Lowering, is_lowered
+from engine.ir.precision import Lowering, came_quantized, is_lowered
 from engine.options import Placement
 from engine.passes.lower import keep_in_float32
 from engine.runtime.compiler import Build, Compiler, reference_build
@@ -169,10 +169,14 @@ class Guard:
         build = reference_build(self.source, self.compiler.threads, f"the optimized network {fault}")
         opening = "even in float32" if self.budget.is_enforced else "with the guard off"
         warnings.append(f"{opening} the optimized network {fault}, so the model is served as it was written.")
-        if not result.trial.fault and any("DynamicQuantize" in layer.op for layer in self.source.layers):
+        if not result.trial.fault and (
+            any("DynamicQuantize" in layer.op for layer in self.source.layers)
+            or any(map(came_quantized, self.ladder.lowered.all_layers))
+        ):
             warnings.append(
                 "the model quantizes its data as it runs, so any change to it rounds differently: the error was "
-                f"{self.baseline.error(result.trial):.2g}. Allow a larger max_error, or upload the float model."
+                f"{self.baseline.error(result.trial):.2g}. Allow a larger max_error, so that it runs on our kernels, "
+                "or upload the float model."
             )
         measured = (
             seeded_reference(self.source, self.compiler.threads)

@@ -3,7 +3,7 @@
     int4 -> int8 -> 16 bits, if those were asked for -> 16-bit weights with float32 data -> float32
 
 A rung is named by its dtype, but for `WIDE_DATA`. Weights that arrived quantized stay so on that rung, since a
-wider copy would be no more exact.
+wider copy would be no more exact. A layer whose data the model rounds as well has no rungs.
 """
 
 from collections.abc import Callable, Mapping
@@ -16,7 +16,14 @@ from engine.ir.dtypes import FLOAT32, HALVES, INT8
 from engine.ir.formats.blocks import INT4_BLOCKS, INT8_BLOCKS
 from engine.ir.formats.exact import INT8_WEIGHTS, OWN_SCHEME
 from engine.ir.graph import Graph, Layer
-from engine.ir.precision import in_float32, is_lowered, reading_weights_as, stored_format, weight_slot
+from engine.ir.precision import (
+    came_quantized,
+    in_float32,
+    is_lowered,
+    reading_weights_as,
+    stored_format,
+    weight_slot,
+)
 from engine.passes.lower import stored_weight_slots
 
 WIDE_DATA = "wide data"
@@ -29,7 +36,11 @@ def rung_of(raised: RaisedLayer) -> str:
 class Ladder:
     def __init__(self, lowered: Graph, unquantized: Callable[[], Graph]) -> None:
         self.lowered = lowered
-        self.layers = {layer.name: layer for layer in lowered.all_layers if is_lowered(layer)}
+        self.layers = {
+            layer.name: layer
+            for layer in lowered.all_layers
+            if is_lowered(layer) and not came_quantized(layer)
+        }
         """Those that can be promoted, in their order."""
         self._unquantized = unquantized
 
@@ -117,7 +128,9 @@ class Ladder:
     @cached_property
     def _with_wide_data(self) -> dict[str, Layer]:
         forms = dict(self._as_they_arrived)
-        for name, graph in ((each.name, graph) for each, graph in self.lowered.walk() if is_lowered(each)):
+        for name, graph in (
+            (each.name, graph) for each, graph in self.lowered.walk() if each.name in self.layers
+        ):
             layer = self._unquantized_form(name)
             slots = stored_weight_slots(layer, graph)
             if slots and all(layer.reads[slot] in HALVES for slot in slots):

@@ -8,9 +8,9 @@ from engine.accuracy.tracing import Findings, float_tensors, is_cheap, upstream
 from engine.ir import dtypes, traits
 from engine.ir.control_flow import CARRIED_BY
 from engine.ir.dtypes import FLOATS
-from engine.ir.formats.exact import OWN_SCHEME
 from engine.ir.graph import FULLY_CONNECTED, Graph, Layer
 from engine.ir.operators import mask_slot
+from engine.ir.precision import came_quantized
 from engine.passes.lower import free_slots
 
 
@@ -163,7 +163,11 @@ def quantized_layers(graph: Graph, half: str) -> Findings:
             yield from (
                 (reader, "the model has already quantised it") for reader in graph.readers(layer.outputs[0])
             )
-    quantized = (layer.inputs[0] for layer in graph.layers if layer.kind.endswith("QuantizeLinear"))
+    quantized = (
+        layer.inputs[0]
+        for layer in graph.layers
+        if layer.kind.endswith("QuantizeLinear") or came_quantized(layer)
+    )
     yield from upstream(graph, ((tensor, "the model quantises its result") for tensor in quantized), is_cheap)
 
 
@@ -187,6 +191,6 @@ def apply_rules(graph: Graph, half: str) -> dict[str, str]:
     reasons: dict[str, str] = {}
     for rule in GUARD_RULES:
         for layer, reason in rule(graph, half):
-            if layer.weight_format not in OWN_SCHEME:  # Those never have 16 bits.
+            if not came_quantized(layer):  # Those keep their integers.
                 reasons.setdefault(layer.name, reason)
     return reasons

@@ -6,7 +6,8 @@ from typing import Any, Literal
 
 from engine.ir import traits
 from engine.ir.dtypes import FLOAT32, HALVES, is_tensor
-from engine.ir.formats import HALF_FORMATS, QUANTIZED_FORMATS, QuantizedFormat, WeightFormat
+from engine.ir.formats import HALF_FORMATS, HYBRID_INT8, QUANTIZED_FORMATS, QuantizedFormat, WeightFormat
+from engine.ir.formats.exact import OWN_SCHEME
 from engine.ir.graph import FULLY_CONNECTED, SCALES, WEIGHTS, Graph, Layer
 
 Scope = Literal["network", "matmul", "weights"]
@@ -39,6 +40,12 @@ def stored_format(layer: Layer) -> QuantizedFormat | None:
     """The format of the arrays that it has as inputs. Until converters are inserted it may read another."""
     form = QUANTIZED_FORMATS.get(str(layer.attributes.get("format")))
     return form if form and form.kind == layer.kind else None
+
+
+def came_quantized(layer: Layer) -> bool:
+    """Whether it multiplies the model's own integers by data that the model rounds. No other form is truer."""
+    rounds_rows = "asymmetric_inputs" in layer.metadata and stored_format(layer) is HYBRID_INT8
+    return layer.weight_format in OWN_SCHEME or (rounds_rows and quantized_format(layer) is HYBRID_INT8)
 
 
 def narrow_formats(layer: Layer) -> list[WeightFormat]:

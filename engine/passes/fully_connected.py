@@ -11,6 +11,30 @@ from engine.ir.graph import FULLY_CONNECTED, Graph, Layer, TensorType
 from engine.passes.patterns import Rewriter, either_order, fused, private_producer, producer
 
 
+def match_rounded_rows(last: Layer, rewriter: Rewriter) -> list[Layer] | None:
+    """The TFLite importer's `round(x / step) @ integers * step * scales`, as x times the dequantized weights.
+
+    The MatMul keeps its note, by which its FullyConnected rounds the rows itself.
+    """
+    graph, chain = rewriter.graph, [last]
+    if last.kind != "Mul" or last.inputs[1] not in graph.constants:
+        return None
+    for kind in ("Mul", "MatMul", "Round", "Div"):
+        if (layer := producer(graph, chain[-1].inputs[0], kind)) is None:
+            return None
+        chain.append(layer)
+    _, _, product, _, division = chain
+    dequantize = producer(graph, product.inputs[1], "DequantizeLinear")
+    if not (dequantize and "asymmetric_inputs" in product.metadata):
+        return None
+    weights = rewriter.tensor(product.inputs[1], graph.types[product.inputs[1]])
+    name, parts = rewriter.layer_names.fresh(dequantize.name), (dequantize.inputs[0], last.inputs[1])
+    return [
+        replace(dequantize, name=name, inputs=parts, outputs=(weights,), attributes={"axis": 1}),
+        replace(product, inputs=(division.inputs[0], weights), outputs=last.outputs),
+    ]
+
+
 def match_fully_connected(last: Layer, rewriter: Rewriter) -> list[Layer] | None:
     graph = rewriter.graph
     if last.kind == "Add":
@@ -122,7 +146,7 @@ def _build(rewriter: Rewriter, product: Layer, last: Layer, addend: str, beta: f
 
 
 def _column_scales(graph: Graph, dequantize: Layer, column_axis: int) -> Array | None:
-    """One float32 scale for each column, if the layer reads constant, symmetric int8 weights."""
+    """One float32 scale for all columns or for each, if the layer reads constant, symmetric int8 weights."""
     if not all(name in graph.constants for name in dequantize.inputs if name):
         return None
     weights, scales = (graph.constants[name] for name in dequantize.inputs[:2])
@@ -139,4 +163,4 @@ def _column_scales(graph: Graph, dequantize: Layer, column_axis: int) -> Array |
         dequantize.attributes.get("axis", 1) % 2 != column_axis or scales.size != columns
     ):
         return None
-    return np.broadcast_to(dtypes.convert(scales, FLOAT32).reshape(-1), columns).copy()
+    return dtypes.convert(scales, FLOAT32).reshape(-1)

@@ -7,13 +7,14 @@ import onnx
 
 from engine.ir import traits
 from engine.ir.dtypes import BFLOAT16, FLOAT32, FLOATS, is_tensor
-from engine.ir.formats import QuantizedFormat
+from engine.ir.formats import HYBRID_INT8, QuantizedFormat
 from engine.ir.formats.exact import INT8_WEIGHTS, OWN_SCHEME
 from engine.ir.graph import DATA, FULLY_CONNECTED, WEIGHTS, Graph, Layer
 from engine.ir.operators import mask_slot
 from engine.ir.precision import (
     Lowering,
     as_declared,
+    came_quantized,
     in_float32,
     is_lowered,
     quantized_format,
@@ -48,13 +49,11 @@ def keep_in_float32(graph: Graph, reasons: Mapping[str, str]) -> Graph:
 
 
 def _lower_layer(layer: Layer, graph: Graph, asked: Lowering) -> Layer:
-    if layer.weight_format in OWN_SCHEME:
-        return (
-            layer.because("the model has quantized this layer and its data itself")
-            if asked.formats
-            else layer
-        )
-    if form := asked.format_for(layer):
+    form = asked.format_for(layer)
+    if layer.weight_format in OWN_SCHEME or (came_quantized(layer) and form in (None, HYBRID_INT8)):
+        reason = "the model has quantized this layer and its data itself"
+        return layer.because(reason) if asked.formats else layer
+    if form:
         layer = _quantize(layer, graph, form)
     elif (own := quantized_format(layer)) and own.rounds_input and "asymmetric_inputs" not in layer.metadata:
         layer = reading_weights_as(layer, INT8_WEIGHTS)  # Its own kernel would round the input too.

@@ -10,7 +10,11 @@ from engine.passes.conv_folding import (
 )
 from engine.passes.early_selection import select_early
 from engine.passes.folding import fold
-from engine.passes.fully_connected import match_activation_after_reshape, match_fully_connected
+from engine.passes.fully_connected import (
+    match_activation_after_reshape,
+    match_fully_connected,
+    match_rounded_rows,
+)
 from engine.passes.gelu import match_gelu
 from engine.passes.layer_norm import match_layer_norm
 from engine.passes.patterns import rewrite
@@ -18,6 +22,7 @@ from engine.passes.ready_made.stored_weights import store_weights
 
 # Attention comes before FullyConnected, which would otherwise claim its products.
 _MATCHERS = (
+    match_rounded_rows,
     match_layer_norm,
     match_gelu,
     match_attention,

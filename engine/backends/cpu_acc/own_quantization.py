@@ -41,6 +41,7 @@ def _fully_connected(layer: Layer, graph: Graph) -> Step:
     steps, *tables = (graph.constants[name] for name in names)
     steps = steps.T if transposed else steps
     depth, columns = steps.shape
+    tables = [table.repeat(columns) if table.size == 1 else table for table in tables]
     block = layer.attributes.get("block", depth)
     require(
         block >= depth or block % _DEPTHS_PER_WORD == 0, f"it has no kernel for blocks of {block} weights"
@@ -48,7 +49,7 @@ def _fully_connected(layer: Layer, graph: Graph) -> Step:
     # Without a grid, as in a part of a network, widened weights give the same product.
     grid = grid_of(graph, layer.inputs[DATA]) if layer.weight_format == OWN_MATRIX.name else None
     form = HYBRID_INT8 if grid else INT4_WEIGHTS if stored_format(layer) is INT4_WEIGHTS else INT8_WEIGHTS
-    kernel, key = choose_kernel(form.kernel, FLOAT32), f"{names[1:]} times {alpha}"
+    kernel, key = choose_kernel(form.kernel, FLOAT32), f"{columns} of {names[1:]} times {alpha}"
     panels = Prepared(
         f"panels {kernel.number} {transposed} of {names[0]}",
         lambda: pack_panels(steps.astype(np.int8), kernel),

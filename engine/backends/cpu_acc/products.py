@@ -25,9 +25,10 @@ def fully_connected(layer: Layer, graph: Graph) -> Step:
     scales: str | Prepared = ""
     if quantized or alpha != 1:
         own = layer.input(SCALES) if quantized else ""
+        count = graph.constants[name].shape[1 - transposed] if quantized else 1
         scales = Prepared(
-            f"{own} times {alpha}",
-            lambda: np.float32(alpha) * graph.constants.get(own, np.ones(1, np.float32)),
+            f"{count} of {own} times {alpha}",
+            lambda: np.full(count, alpha, np.float32) * graph.constants.get(own, 1),
         )
     rest = [layer.input(BIAS), scales]
     dtype = SHORT_NAMES[layer.reads[WEIGHTS]]

@@ -54,7 +54,7 @@ class Graph:
     def __init__(self, names: Names, label: str = "model") -> None:
         self.names = names
         self.draft = Draft()
-        self._label = label
+        self.label = label
         self._initializers: dict[tuple[str, Shape, bytes], str] = {}
         self._transposed: dict[tuple[str, Order], Value] = {}
         self._dequantized: dict[tuple[str, Quantization], Value] = {}
@@ -63,18 +63,18 @@ class Graph:
     @contextmanager
     def labelled(self, label: str) -> Iterator[None]:
         """Nodes made inside are named after `label`, which must come from `names`."""
-        outer, self._label = self._label, label
+        outer, self.label = self.label, label
         try:
             yield
         finally:
-            self._label = outer
+            self.label = outer
 
     def nested(self, role: str) -> "Graph":
         """An empty body for a control-flow node. It may read this graph's values."""
-        return Graph(self.names, self.names.unique(f"{self._label}/{role}"))
+        return Graph(self.names, self.names.unique(f"{self.label}/{role}"))
 
     def new_input(self, dtype: DTypeLike, shape: Shape, name: str | None = None) -> Value:
-        value = Value.named(name or self.names.unique(f"{self._label}/input"), dtype, shape)
+        value = Value.named(name or self.names.unique(f"{self.label}/input"), dtype, shape)
         self.draft.inputs.append(inference.value_info(value.name, value))
         return value
 
@@ -83,7 +83,7 @@ class Graph:
         for result in results:
             copy = self.emit("Identity", result.raw)
             self.draft.outputs.append(inference.value_info(copy.name, copy))
-        return self.draft.assemble(self._label, onnx.GraphProto())
+        return self.draft.assemble(self.label, onnx.GraphProto())
 
     def emit(
         self, op_type: str, *inputs: Value | None, shape: Shape | None = None, **attributes: Any
@@ -108,7 +108,7 @@ class Graph:
             results.append(with_elements(result, folding.fold(op_type, operands, attributes, result)))
         if op_type in RESHAPES and operands[0]:
             self._reshaped_from[node.output[0]] = self._reshaped_from.get(operands[0].name, operands[0])
-        self.draft.add(node, self._label, is_arithmetic_on_sizes=results[0].dtype == INT64)
+        self.draft.add(node, self.label, is_arithmetic_on_sizes=results[0].dtype == INT64)
         return results
 
     def emit_control(
@@ -117,7 +117,7 @@ class Graph:
         """A node with bodies, whose results have the types and shapes of `like`."""
         operands = [value and self._operand(value.raw) for value in inputs]
         node = self._node(op_type, operands, len(like), attributes)
-        self.draft.add(node, self._label, is_arithmetic_on_sizes=False)
+        self.draft.add(node, self.label, is_arithmetic_on_sizes=False)
         results = []
         for name, pattern in zip(node.output, like, strict=True):
             result = Value.named(name, pattern.dtype, pattern.shape)
@@ -220,14 +220,14 @@ class Graph:
         digest = xxhash.xxh3_128_digest(np.ascontiguousarray(data).reshape(-1).view(np.uint8).data)
         key = (data.dtype.name, data.shape, digest)
         if key not in self._initializers:
-            self._initializers[key] = self.names.unique(name or f"{self._label}/constant")
+            self._initializers[key] = self.names.unique(name or f"{self.label}/constant")
             self.draft.constants[self._initializers[key]] = data
         return self._initializers[key]
 
     def _node(
         self, op_type: str, operands: Sequence[Value | None], count: int, attributes: dict[str, Any]
     ) -> onnx.NodeProto:
-        outputs = [self.names.unique(f"{self._label}/{op_type}") for _ in range(count)]
+        outputs = [self.names.unique(f"{self.label}/{op_type}") for _ in range(count)]
         inputs = [value.name if value else "" for value in operands]
         return helper.make_node(op_type, inputs, outputs, name=outputs[0], **attributes)
 

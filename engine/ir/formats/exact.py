@@ -2,6 +2,7 @@
 
 The parts are the steps, their scales, and perhaps their zero points. The last two have a row for each output, and
 a value in it for each block of the depth. The attribute `block` is how long one is, if there are several.
+A single scale is that of all the weights.
 """
 
 from collections.abc import Sequence
@@ -24,7 +25,7 @@ class ExactMatrix(QuantizedFormat):
     def decode(self, parts: Parts, attributes: Attributes) -> Array:
         steps = dtypes.convert(parts[0] if attributes["transposed"] else parts[0].T, FLOAT32)
         blocks = np.arange(steps.shape[1]) // attributes["block"] if parts[1].size > len(steps) else [0]
-        scales, *zeros = (part.reshape(len(steps), -1)[:, blocks] for part in parts[1:])
+        scales, *zeros = (part.reshape(min(part.size, len(steps)), -1)[:, blocks] for part in parts[1:])
         weights = (steps - zeros[0] if zeros else steps) * scales
         return np.ascontiguousarray(weights if attributes["transposed"] else weights.T)
 

@@ -90,6 +90,14 @@ def test_a_budget_under_the_files_own_noise_keeps_the_file_and_says_what_to_do()
     assert "Allow a larger max_error" in " ".join(network.warnings)
 
 
+@pytest.mark.parametrize("option", ["reduce_fp32_to_fp16", "reduce_fp32_to_bf16"])
+def test_16_bits_never_widen_the_weights_that_a_file_has_quantized(tmp_path, option):
+    proto = dynamic(encoder(blocks=2), tmp_path, weight_type=UINT8)
+    network = optimize(proto, Options(max_error=1e-8, **{option: True}), [tokens(7, 7)])
+    summary = network.description.summary
+    assert summary.weight_bytes_after <= summary.weight_bytes_before and not network.accuracy.raised
+
+
 def test_every_kernel_rounds_to_the_models_own_scale(product_isa):
     model, steps = Model(), np.int8(normal(37, 20) * 20)
     x = model.given(normal(13, 37) * np.float32(range(13))[:, None])

@@ -1,9 +1,10 @@
 """Matrix products.
 
-Constant int8 weights beside float data come out as DequantizeLinear -> MatMul, with the file's own
-integers and scales. In TFLite such a layer quantises its input too. A note on the MatMul says so, and the
-engine then runs it on its hybrid kernel.
+With constant int8 weights beside float data, TFLite rounds each row of the data too, and multiplies integers. That
+is written out, since a build is measured against it. A note on the MatMul lets the hybrid kernel take it over.
 """
+
+from dataclasses import replace
 
 import numpy as np
 from tflite import FullyConnectedOptionsWeightsFormat as WeightsFormat
@@ -12,7 +13,16 @@ from engine.importers.tflite.layout import reshape, reshape_to
 from engine.importers.tflite.operation import Operation, Rule
 from engine.importers.tflite.operators.activations import activated
 from engine.importers.tflite.sizes import size_of
-from engine.importers.tflite.values import Malformed, Unsupported, Value, show
+from engine.importers.tflite.values import (
+    FLOAT32,
+    Malformed,
+    Quantization,
+    Unsupported,
+    Value,
+    constant,
+    ints,
+    show,
+)
 
 
 def bias_of(op: Operation, index: int, x: Value, count: int | None) -> list[Value]:
@@ -32,16 +42,31 @@ def _suit_hybrid_kernel(weights: Value) -> bool:
     return quantization.axis != 0 and not any(quantization.zero_points)
 
 
+def _hybrid_product(op: Operation, x: Value, weights: Value, scales: Value) -> Value:
+    graph, emit, asymmetric = op.graph, op.graph.emit, op.options.flag("asymmetric_quantize_inputs")
+    x, label = graph.materialize(x), graph.names.unique(f"{graph.label}/rounding")
+    with graph.labelled(label):
+        if asymmetric:
+            high, low = (emit("Relu", emit("ReduceMax", side, ints([-1]))) for side in (x, emit("Neg", x)))
+            step = emit("Div", emit("Add", high, low), constant(255, FLOAT32))
+        else:
+            step = emit("Div", emit("ReduceMax", emit("Abs", x), ints([-1])), constant(127, FLOAT32))
+        divisor = emit("Add", step, constant(1e-37, FLOAT32))  # A row of zeros has a step of zero.
+        steps = emit("Round", emit("Div", x, divisor))
+    # Sums of whole numbers are exact. A sum that erred in its last bits could tip the next layer's rounding.
+    sums = emit("MatMul", steps, replace(weights, quantization=Quantization((1.0,), (0,))))
+    if node := graph.draft.producer(sums.name):
+        node.metadata_props.add(key="asymmetric_inputs", value="true" if asymmetric else "false")
+    with graph.labelled(label):
+        return emit("Mul", emit("Mul", sums, step), scales)
+
+
 def multiply(op: Operation, x: Value, weights: Value) -> Value:
     if x.quantization:
         return op.graph.emit("MatMul", x, weights)
-    if not _suit_hybrid_kernel(weights):
-        return op.graph.emit("MatMul", x, weights.as_float())
-    y = op.graph.emit("MatMul", x, weights)
-    if node := op.graph.draft.producer(y.name):
-        asymmetric = op.options.flag("asymmetric_quantize_inputs")
-        node.metadata_props.add(key="asymmetric_inputs", value="true" if asymmetric else "false")
-    return y
+    if weights.quantization and _suit_hybrid_kernel(weights):
+        return _hybrid_product(op, x, weights, constant(weights.quantization.scales, FLOAT32))
+    return op.graph.emit("MatMul", x, weights.as_float())
 
 
 def fully_connected(op: Operation) -> Value:

@@ -78,6 +78,14 @@ def test_dynamic_range_layers_run_on_the_hybrid_kernel(read):
     assert placed == [("int8", "CpuAcc")] * 10
 
 
+@in_16_bits
+def test_no_rounding_tips_in_a_dynamic_range_model_that_16_bits_cannot_help(read, options):
+    rows = np.random.default_rng(4).normal(-20, 8, (500, 640)).astype(np.float32)
+    network = optimize(read("toycar_autoencoder_hybrid_fc"), options, [{"input_1": rows}])
+    assert all("hybrid" in layer.kernel and layer.dtype == "float32" for layer in network.layers)
+    assert network.accuracy.relative_error < 1e-6
+
+
 def test_int8_model_matches(read):
     data = read("resnet8_cifar10_int8")
     network = optimize(data)

@@ -5,10 +5,16 @@ import pytest
 from ai_edge_litert import schema_py_generated as schema
 from onnx import numpy_helper
 
-from engine import optimize
+from engine import Options, optimize
 from engine.importers.tflite import convert
 from tests.engine.importers.tflite.files import SAME, Fused, Model, floats, i32, integers
-from tests.engine.importers.tflite.oracle import LiteRT, assert_matches, node_counts, relative_error
+from tests.engine.importers.tflite.oracle import (
+    REFERENCE,
+    LiteRT,
+    assert_matches,
+    node_counts,
+    relative_error,
+)
 
 
 def int8(*shape, seed=0):
@@ -69,13 +75,45 @@ def hybrid_fully_connected(weights, scale, **options):
 
 @pytest.mark.parametrize("scale", [np.float32(0.01), scales(9)], ids=["per tensor", "per channel"])
 def test_dynamic_range_fully_connected_keeps_the_files_integers_and_scales(scale):
-    graph = convert(bytes(hybrid_fully_connected(int8(9, 37), scale, keepNumDims=True))).graph
-    assert [node.op_type for node in graph.node] == ["DequantizeLinear", "MatMul", "Add"]
-    constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
-    weights, kept_scale, zero_points = (constants[name] for name in graph.node[0].input)
-    np.testing.assert_array_equal(weights, int8(9, 37).T, strict=True)
-    np.testing.assert_array_equal(kept_scale, scale, strict=True)
-    assert not zero_points.any()
+    network = optimize(bytes(hybrid_fully_connected(int8(9, 37), scale, keepNumDims=True)))
+    assert [(layer.op, layer.weight_dtype) for layer in network.layers] == [("FullyConnected", "int8")]
+    summary = network.description.summary
+    assert summary.weight_bytes_after == summary.weight_bytes_before == 9 * 37 + 4 * 9 * (1 + scale.ndim)
+
+
+@pytest.mark.parametrize("asymmetric", [False, True])
+@pytest.mark.parametrize(
+    "asked",
+    [
+        {},
+        {"reduce_fp32_to_fp16": True},
+        {"reduce_fp32_to_bf16": True, "scope": "network"},
+        {"max_error": 1e-4},
+    ],
+    ids=["nothing", "fp16", "bf16", "a tight budget"],
+)
+def test_dynamic_range_layers_stay_as_they_came_and_are_measured_against_the_files_answer(asked, asymmetric):
+    model = Model()
+    x = model.input(floats(4, 37))
+    for shape in (24, 37), (9, 24):
+        x = model.op(
+            "FULLY_CONNECTED",
+            x,
+            model.constant(int8(*shape), scale=0.01),
+            floats(shape[0]),
+            asymmetricQuantizeInputs=asymmetric,
+            fusedActivationFunction=Fused.RELU if shape[0] == 24 else Fused.NONE,
+        )
+    data = bytes(model.returns(x))
+    network = optimize(data, Options(**asked))
+    assert [(layer.op, layer.dtype) for layer in network.layers] == [
+        (op, "float32") for op in ("FullyConnected", "Relu", "FullyConnected")
+    ]
+    assert all("hybrid" in layer.kernel for layer in network.layers)
+    assert network.accuracy.relative_error < 1e-6
+    feed = network.example_inputs()
+    for name, expected in LiteRT(data, REFERENCE).run(feed).items():
+        assert relative_error(network.run(feed)[name], expected) < 1e-5
 
 
 @pytest.mark.parametrize("scale", [0.01, scales(9)], ids=["per tensor", "per channel"])

@@ -60,7 +60,7 @@ class ShortPanel : ShortSums {
             for_tile<kMR>(TILE_BODY(r, v) {
                 const Vec scaled =
                     __builtin_convertvector(Ints(sums[r][v]), Vec) * product_.row_scales[row_ + r];
-                x[r][v] = scaled * scales_[v] + bias_[v];
+                x[r][v] = unfused(scaled * scales_[v]) + bias_[v];
             });
             if (residual)
                 for_tile<kMR>(TILE_BODY(r, v) { x[r][v] += load(residual + r * stride + v * kLanes); });

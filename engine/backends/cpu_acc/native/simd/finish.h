@@ -56,8 +56,11 @@ bool finish_stages(const Product& product, int64_t first_row, int64_t rows, int6
     const auto place = [&](int64_t r, int v) { return origin + r * stride + v * kLanes; };
     const auto linear = [&](int64_t r, int v, int64_t lanes) __attribute__((always_inline)) {
         Vec x = load(sum(r, v));
-        if (kScaled || row_scales) x *= row_scales[first_row + r];
-        x = kAny || kScaled ? x * scales[v] + bias[v] : x + bias[v];
+        // Unfused, as a quantized model writes it: another last bit could tip its next layer's rounding.
+        if (kScaled || row_scales)
+            x = unfused(x * row_scales[first_row + r] * scales[v]) + bias[v];
+        else
+            x = kAny ? x * scales[v] + bias[v] : x + bias[v];
         if (has_residual)
             x = Format::round(watch.see(x, lanes)) +
                 Format::widen(load<typename Format::Packed>(residual + place(r, v), lanes));

@@ -114,6 +114,16 @@ ALWAYS_INLINE Vec in_order(Vec x) {
     return x;
 }
 
+// Keeps a product from being fused with the addition that follows it.
+ALWAYS_INLINE Vec unfused(Vec product) {
+#if defined(__AVX2__)
+    asm("" : "+v"(product));
+#elif defined(__aarch64__)
+    asm("" : "+w"(product));
+#endif
+    return product;
+}
+
 ALWAYS_INLINE Vec splat(float value) { return value - Vec{}; }
 ALWAYS_INLINE Vec magnitude(Vec x) { return Vec(Bits(x) & 0x7fffffff); }
 
