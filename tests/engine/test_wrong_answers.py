@@ -242,3 +242,16 @@ def test_a_build_that_lowers_nothing_says_why():
 
 def test_a_build_that_lowers_what_was_asked_does_not_warn():
     assert optimize(lookup(), Options(**FP16), [[1, 2]]).warnings == []
+
+
+def test_the_phase_of_a_spectrum_has_onnx_runtimes_sign():
+    """As PyTorch exports `angle`. In the first bin the imaginary part is zero, but for rounding."""
+    model = Model(17)
+    signal = model.given(np.random.default_rng(0).uniform(-2, -1, (1, 200)).astype(np.float32))
+    spectrum = model.STFT(signal, np.int64(5), np.hanning(21)[:20].astype(np.float32), np.int64(20))
+    real, imaginary = (model.Gather(spectrum, np.int64(part), axis=3) for part in range(2))
+    half_turn = model.Where(model.Greater(imaginary, 0.0), np.float32(np.pi), np.float32(-np.pi))
+    angle = model.Atan(model.Div(imaginary, real))
+    proto = model.build(model.Where(model.Less(real, 0.0), model.Add(angle, half_turn), angle))
+    found = only(optimize(proto, samples=[model.feed]).run(model.feed))
+    np.testing.assert_allclose(found, only(onnx_runtime(proto, model.feed)), atol=1e-4)

@@ -24,7 +24,8 @@ def weakness_of(layer: Layer, graph: Graph) -> str | None:
             return "it writes the running statistics over its constants, so each run would change the next"
         case "ConvInteger" if layer.input(3) and graph.types[layer.inputs[3]].shape not in ((), (1,)):
             return "it rejects a zero point for each channel"
-        case "DFT" | "STFT":
+        # A phase is pi or -pi by the sign of a zero's rounding, and Kokoro's export is right only with this runtime's.
+        case "DFT" | "STFT" if all(other.kind != "Atan" for other in graph.layers):
             return "its Fourier transform is slower and less exact than NumPy's"
         case "MaxUnpool" if len(given["kernel_shape"]) > 3:
             return "it rejects more than three spatial dimensions"
