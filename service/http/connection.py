@@ -14,6 +14,8 @@ BODY_ARRIVED = "narrowcast.body_arrived"
 """In a request's scope once one `receive` will give all the rest of its body."""
 CROWDED = "narrowcast.crowded"
 """In a request's scope: whether other requests were in progress when it arrived."""
+BODY_FOLLOWS = "narrowcast.body_follows"
+"""Set in a request's scope by a reply that sends its whole body straight after its head."""
 _CANCELLED_ON_HANG_UP = "narrowcast.cancelled_on_hang_up"
 Result = TypeVar("Result")
 
@@ -32,6 +34,26 @@ async def while_connected(scope: Scope, work: Awaitable[Result]) -> Result:
         raise ClientGone("the client hung up before its reply.") from None
     finally:
         watched.discard(task)
+
+
+class _OneWrite:
+    """A transport that sends a head with its body. Each write is a system call that holds Python's lock."""
+
+    def __init__(self, transport: asyncio.Transport, scope: Scope) -> None:
+        self._transport, self._scope = transport, scope
+        self._head = b""
+
+    def write(self, data: bytes) -> None:
+        if self._scope.pop(BODY_FOLLOWS, False):
+            self._head = data
+        elif self._head:
+            self._transport.writelines((self._head, data))
+            self._head = b""
+        else:
+            self._transport.write(data)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
 
 
 class Connection(HttpToolsProtocol):
@@ -65,6 +87,8 @@ class Connection(HttpToolsProtocol):
         self._header_bytes = None
         cast(Scope, self.scope)[_CANCELLED_ON_HANG_UP] = self._watched
         super().on_headers_complete()
+        if self.cycle and self.cycle.scope is self.scope:
+            self.cycle.transport = cast(asyncio.Transport, _OneWrite(self.transport, cast(Scope, self.scope)))
 
     def on_message_complete(self) -> None:
         super().on_message_complete()

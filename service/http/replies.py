@@ -5,8 +5,10 @@ from typing import Any
 
 from pydantic import BaseModel
 from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
 
 from service.errors import INTERNAL_ERROR, Problem
+from service.http.connection import BODY_FOLLOWS
 from service.http.dialects import DIALECTS
 from service.http.exchange import Exchange
 from service.wire.task_schemas import CohereProblem, OpenAiError, OpenAiProblem, TeiProblem
@@ -47,6 +49,11 @@ class BytesReply(Response):
         self.status_code = 200
         self.body = body
         self.raw_headers = [(b"content-length", b"%d" % len(body)), (b"content-type", media_type), *headers]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope[BODY_FOLLOWS] = True
+        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+        await send({"type": "http.response.body", "body": self.body})
 
 
 def document_reply(

@@ -214,3 +214,15 @@ def test_a_malformed_body_is_told_why(server, body, headers, mention):
 def test_a_bulky_request_and_reply(server):
     x = np.random.default_rng(0).standard_normal((30_000, 4)).astype(np.float32)
     assert_allclose(output(server.infer("dense", {"x": x.tolist()})), models.dense_answer(x), atol=1e-5)
+
+
+def test_a_reply_that_is_written_whole_keeps_its_place_among_others_on_a_connection(server):
+    """Its head is held back for its body. An interim reply and a pipelined refusal are not."""
+    head = f"POST /infer HTTP/1.1\r\nhost: localhost\r\ncontent-length: {len(BODY)}\r\n"
+    with server.connect("POST /infer", content_length=len(BODY), expect="100-continue") as connection:
+        assert connection.recv(100) == b"HTTP/1.1 100 Continue\r\n\r\n"
+        connection.sendall(f"{BODY}{head}\r\n{' ' * len(BODY)}{head}connection: close\r\n\r\n{BODY}".encode())
+        replies = b"".join(iter(lambda: connection.recv(1 << 16), b"")).split(b"HTTP/1.1 ")[1:]
+    assert [reply[:3] for reply in replies] == [b"200", b"400", b"200"]
+    first, _, last = (json.loads(reply.partition(b"\r\n\r\n")[2]) for reply in replies)
+    assert first["outputs"] == last["outputs"]
