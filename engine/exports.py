@@ -1,6 +1,6 @@
 """The names that `engine` offers, but for `optimize`."""
 
-from engine.backends import backend_failures, check_backends, list_backends
+from engine.backends import backend_failures, check_backends, import_libraries, list_backends
 from engine.control import ModelLimits, RunControl
 from engine.description import (
     Accuracy,
@@ -92,6 +92,7 @@ __all__ = [
     "default_threads",
     "dtype_name",
     "fingerprint",
+    "import_libraries",
     "list_backends",
     "load",
     "memory_limit",

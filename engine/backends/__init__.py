@@ -35,6 +35,13 @@ def list_backends() -> list[BackendInfo]:
     return [backend.info() for backend in create_backends().values()]
 
 
+def import_libraries() -> None:
+    """For a server, which would stall if an available backend did that for a request."""
+    for backend in create_backends().values():
+        if backend.info().available:
+            backend.import_libraries()
+
+
 def backend_failures() -> list[str]:
     """What has gone wrong with backends that only a new process can use again."""
     return [f"{backend.id}: {failure}" for backend in BACKENDS if (failure := backend.failure())]

@@ -143,6 +143,9 @@ class Backend(ABC):
     @abstractmethod
     def info(self) -> BackendInfo: ...
 
+    def import_libraries(self) -> None:  # noqa: B027
+        """Those that it would otherwise import for its first network, if they are large."""
+
     @classmethod
     def failure(cls) -> str | None:
         """Why it can run nothing more in this process, if that has happened. Probes ask, so it never waits."""

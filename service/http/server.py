@@ -10,6 +10,7 @@ from types import FrameType
 
 import uvicorn
 
+import engine
 from service.core import Service
 from service.errors import CannotStart
 from service.http.app import create_app
@@ -29,6 +30,7 @@ class _Server(uvicorn.Server):
         self._url = url
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        engine.import_libraries()
         await super().startup(sockets)
         gc.freeze()  # Or every full collection walks all the modules, in the middle of some request.
         log.info("serving on %s", self._url)

@@ -1,7 +1,8 @@
-"""NVIDIA GPUs through PyTorch: cuBLAS and cuDNN, replayed as CUDA graphs. Only compiling and loading import it."""
+"""NVIDIA GPUs through PyTorch: cuBLAS and cuDNN, replayed as CUDA graphs. It is imported only where there is one."""
 
 from collections.abc import Sequence
 from functools import partial
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, ClassVar
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
@@ -43,6 +44,9 @@ class GpuAcc(Backend):
             dtypes=list(gpu.dtypes),
             device=gpu.name,
         )
+
+    def import_libraries(self) -> None:
+        import_module("engine.backends.gpu_acc.texts")  # With PyTorch, which does not start CUDA yet.
 
     @classmethod
     def failure(cls) -> str | None:
