@@ -101,8 +101,9 @@ def batches(items: Sequence[Item], max_tokens: int, threads: int = 1) -> list[li
 
     Where it can, a batch has as many items for each of the `threads`.
     """
-    order = sorted(range(len(items)), key=lambda position: len(items[position]))
-    totals = list(accumulate((len(items[position]) for position in order), initial=0))
+    lengths = list(map(len, items))
+    order = sorted(range(len(items)), key=lengths.__getitem__)
+    totals = list(accumulate(sorted(lengths), initial=0))
     found, start = [], 0
     while start < len(order):
         count = max(bisect_right(totals, totals[start] + max_tokens) - 1 - start, 1)

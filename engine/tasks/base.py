@@ -94,6 +94,8 @@ class Reading:
     """Whether all the steps together are no more than one share."""
     outputs: tuple[str, ...] = ()
     """Those of the network that the task wants. By default, the answer."""
+    is_instant: bool = False
+    """Whether all the steps are sure to be too short to be worth another thread."""
 
 
 @dataclass(frozen=True)

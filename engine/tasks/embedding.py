@@ -1,7 +1,7 @@
 """A vector for each text or image, or for each token."""
 
-import base64
-from collections.abc import Sequence
+from binascii import b2a_base64
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -176,9 +176,9 @@ def _finish(request: EmbeddingsRequest, answers: Answers) -> dict[str, Any]:
     wants_unit = info.normalized if request.normalize is None else request.normalize
     if wants_unit and (is_shortened or not info.normalized):
         vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
-    rows: Sequence[object] = list(vectors)
+    rows: Iterable[object] = vectors
     if request.encoding_format == "base64":
-        rows = [base64.b64encode(row.data).decode() for row in vectors.astype("<f4", copy=False)]
+        rows = [b2a_base64(row, newline=False).decode() for row in vectors.astype("<f4", copy=False)]
     data = [{"object": "embedding", "index": index, "embedding": row} for index, row in enumerate(rows)]
     return {"object": "list", "data": data}
 

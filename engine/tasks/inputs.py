@@ -47,7 +47,8 @@ def read_texts(
     assert isinstance(encoder, TextModel)
     cuts_left = None if request.truncation_direction is None else request.truncation_direction == "left"
     reader = encoder.reader(truncate=request.truncate, cuts_left=cuts_left, **how)
-    return Reading(reader.steps(texts, per_source), is_one_step(texts), outputs)
+    is_instant = reader.is_instant(texts)
+    return Reading(reader.steps(texts, per_source), is_instant or is_one_step(texts), outputs, is_instant)
 
 
 def texts_in(

@@ -96,9 +96,7 @@ class TextModel(Encoder):
 
     def feed(self, items: Sequence[Tokens]) -> dict[str, Array]:
         return {
-            wanted.name: np.array(
-                [self._row(wanted.content, text) for text in items], numpy_dtype(wanted.dtype)
-            )
+            wanted.name: self._rows(wanted.content, items, numpy_dtype(wanted.dtype))
             for wanted in self.inputs
         }
 
@@ -171,20 +169,19 @@ class TextModel(Encoder):
             )
         return name
 
-    def _row(self, content: str, text: Tokens) -> Array:
+    def _rows(self, content: str, texts: Sequence[Tokens], dtype: np.dtype[Any]) -> Array:
         match content:
             case "ids":
-                return text.ids
+                return np.array([text.ids for text in texts], dtype)
             case "types":
-                return text.types
-            case "ones":
-                return np.ones(len(text), np.int64)
-            case "zeros":
-                return np.zeros(len(text), np.int64)
+                return np.array([text.types for text in texts], dtype)
+            case "ones" | "zeros":
+                return np.full((len(texts), len(texts[0])), content == "ones", dtype)
             case "positions":
-                first, counts = self._conventions.first_position, text.ids != self._conventions.padding_id
-                return np.where(counts, first + np.cumsum(counts) - 1, first - 1)
-        return _pooling_weights(content, len(text), text.unpooled)
+                first, padding = self._conventions.first_position, self._conventions.padding_id
+                counts = np.array([text.ids for text in texts]) != padding
+                return np.where(counts, first + np.cumsum(counts, 1) - 1, first - 1).astype(dtype)
+        return np.array([_pooling_weights(content, len(text), text.unpooled) for text in texts], dtype)
 
 
 def _pooling_weights(mode: str, length: int, unpooled: int) -> Array:

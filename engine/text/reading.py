@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 Text = str | tuple[str, str]
 """A text, or a pair such as a query and a document."""
 
-_STEP_CHARACTERS = 16 << 10
+_STEP_CHARACTERS, _INSTANT_CHARACTERS = 16 << 10, 320
+_DECOMPOSED_CHARACTERS = 3  # What a normalizer may make of one that is not ASCII.
 _LONGEST_DOCUMENT = 32_768  # In tokens, for one that is read in windows.
 _TEXT_COSTS_CHARACTERS = 32  # What handling a text costs, however short it is.
 _USUAL_CHARACTERS_PER_TOKEN = 16  # Far more than any language needs.
@@ -81,6 +82,9 @@ class Reader:
         for placed in _portions(texts):
             portion = [(at // per_source, parts) for at, parts in placed.items()]
             firsts = self._enough_of({parts[0]: at for at, parts in portion}, self.prompt, firsts)
+            if singles := self._singles(portion, firsts, unpooled):
+                yield singles
+                continue
             seconds = yield from self._seconds({text: at for at, parts in portion for text in parts[1:]})
             found = []
             for at, (first, *second) in portion:
@@ -88,6 +92,16 @@ class Reader:
                 for window in self._windows(parts, at) if self.documents and not self.truncate else [parts]:
                     found.append(self._fitted(window, at, unpooled))
             yield found
+
+    def is_instant(self, texts: Sequence[Text]) -> bool:
+        """Whether reading them takes about as long as a hand-over to another thread, and at worst a millisecond."""
+        costs = (
+            (len(self.prompt) + cost) * (1 if all(map(str.isascii, parts)) else _DECOMPOSED_CHARACTERS)
+            for parts, cost in _with_costs(texts)
+        )
+        return self.tokenizer.is_predictable and all(
+            total < _INSTANT_CHARACTERS for total in accumulate(costs)
+        )
 
     def pieces(self, text: str, at: int) -> Generator[list[Tokens], None, list["Piece"]]:
         """A whole text's tokens, with where each lies in it. It yields nothing, once for each segment."""
@@ -106,6 +120,18 @@ class Reader:
             start = end
             yield []
         return found
+
+    def _singles(self, portion: Sequence[tuple[int, Sequence[str]]], ids: Ids, unpooled: int) -> list[Tokens]:
+        """The usual portion, all at once. Empty if it has a pair, or a text that is to be cut or refused."""
+        template, found = self.tokenizer.single, [ids[parts[0]] for _, parts in portion if len(parts) == 1]
+        if (
+            len(found) < len(portion)
+            or not all(found)
+            or max(map(len, found)) + template.length > self.max_tokens
+        ):
+            return []
+        filled = zip(portion, template.fill_each(found), strict=True)
+        return [Tokens(ids, types, False, unpooled, at) for (at, _), (ids, types) in filled]
 
     def _seconds(self, texts: Mapping[str, int]) -> Generator[list[Tokens], None, Ids]:
         most = self.documents.max_tokens if self.documents else None
@@ -222,15 +248,16 @@ def _with_costs(texts: Sequence[Text]) -> Iterator[tuple[Sequence[str], int]]:
     """Each text's parts, and their cost in characters. A query that repeats counts once."""
     query = None
     for at, text in enumerate(texts):
-        parts = _parts(text, at)
+        if isinstance(text, str):
+            yield (text,), _TEXT_COSTS_CHARACTERS + len(text)
+            continue
+        parts = _pair(text, at)
         yield parts, _TEXT_COSTS_CHARACTERS + sum(map(len, parts[1:] if parts[0] is query else parts))
         query = parts[0]
 
 
-def _parts(text: Text, at: int) -> Sequence[str]:
+def _pair(text: Text, at: int) -> Sequence[str]:
     match text:
-        case str():
-            return [text]
         case [str(), str()]:
             return text
     raise InvalidInput(f"text {at} is {text!r:.40}, which is neither a string nor a pair of them.")

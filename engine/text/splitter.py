@@ -18,12 +18,14 @@ from queue import LifoQueue
 from typing import Any
 
 import tokenizers
+from tokenizers import models, normalizers, pre_tokenizers
 
 Piece = tuple[int, str, int, int, int]
 """A token: its id, its spelling, its first character, the one after its last, and the number of its word."""
 
 _CHANNELS = 8  # How many calls a child serves at once.
 _BYTES_PER_DOCUMENT_BYTE = 20  # BERT's vocabulary takes 15 in memory, and XLM-R's 31.
+_PLAIN_PRE_TOKENIZERS = (pre_tokenizers.BertPreTokenizer, pre_tokenizers.ByteLevel)
 _trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)
 
 
@@ -38,6 +40,12 @@ class Splitter:
         self._library.no_padding()
         self._library.no_truncation()
         self.memory_bytes = len(document) * _BYTES_PER_DOCUMENT_BYTE
+        # Other stages may hold a pattern of the model's own, which can backtrack or make a text grow.
+        self.is_predictable = (
+            isinstance(self._library.normalizer, normalizers.BertNormalizer | None)
+            and isinstance(self._library.pre_tokenizer, _PLAIN_PRE_TOKENIZERS)
+            and isinstance(self._library.model, models.BPE | models.WordLevel | models.WordPiece)
+        )
 
     def call(self, method: str, argument: object) -> Any:
         return getattr(self, method)(argument)
@@ -74,6 +82,8 @@ class Splitter:
 
 class SplitterProcess:
     """A `Splitter` in a child. Once that has died, its methods raise `OSError` or `EOFError`."""
+
+    is_predictable = False
 
     def __init__(self, document: bytes) -> None:
         ours, theirs = zip(*(socket.socketpair() for _ in range(_CHANNELS)), strict=True)

@@ -6,21 +6,19 @@ length is known before it is cut, and so that no request changes the tokenizer's
 
 import threading
 import weakref
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
-from typing import TYPE_CHECKING, Any
+from itertools import chain, pairwise
+from typing import Any
 
 import numpy as np
 import xxhash
 
 from engine.errors import InvalidInput, InvalidModel, OutOfResources
 from engine.ir.dtypes import Array
-
-if TYPE_CHECKING:
-    pass
 
 # BERT's and RoBERTa's are smaller. They load within a tenth of a second, and a child would slow their requests.
 _LARGE_DOCUMENT_BYTES = 1_500_000
@@ -52,6 +50,17 @@ class Template:
             types += [self.part_types[index]] * len(part) + self.types[index + 1]
         return np.array(ids, np.int32), np.array(types, np.int8)
 
+    def fill_each(self, texts: Sequence[list[int]]) -> Iterator[tuple[Array, Array]]:
+        """`fill` for many inputs of one part, as views of two arrays. Making an array costs more than a text."""
+        (before, after), (first, last, own) = self.ids, map(bytes, (*self.types, self.part_types))
+        ids, types, bounds = array("i"), bytearray(), [0]
+        for text in texts:
+            ids.fromlist([*before, *text, *after])
+            types += first + own * len(text) + last
+            bounds.append(len(ids))
+        all_ids, all_types = np.frombuffer(ids, np.int32), np.frombuffer(types, np.int8)
+        return ((all_ids[start:end], all_types[start:end]) for start, end in pairwise(bounds))
+
 
 class Tokenizer:
     """Safe to use from several threads."""
@@ -82,6 +91,11 @@ class Tokenizer:
     def memory_bytes(self) -> int:
         """Measured in a child, and otherwise estimated from the document's size."""
         return self._splitter.memory_bytes + self.document.size
+
+    @property
+    def is_predictable(self) -> bool:
+        """Whether a short text is sure to take little time."""
+        return self._splitter.is_predictable
 
     def split(self, texts: Sequence[str], threads: int = 1) -> list[list[int]]:
         """Each text's token ids, without special tokens."""

@@ -29,7 +29,11 @@ class Inference:
         self._settings = settings
         self._pool = pool
         self._metrics = metrics
-        self._threads = threads or engine.default_threads()
+        # By whether the network uses a device. The queue compares batchers, which is quick for the same one.
+        self._batchers = [
+            TokenBatcher.of(settings, threads or engine.default_threads(), on_device=on_device)
+            for on_device in (False, True)
+        ]
 
     async def run(self, record: Record, call: Call, encode: Callable[[Outcome], Reply]) -> Reply:
         """Await nothing between resolving `record` and this call, or a delete could come between."""
@@ -82,7 +86,7 @@ class Inference:
         self, slot: Slot, call: TaskCall, accepted_ns: int, deadline: float
     ) -> TaskOutcome:
         scheduler = slot.scheduler or await slot.loaded(deadline)
-        batcher = TokenBatcher.of(self._settings, self._threads, on_device=scheduler.network.may_wait)
+        batcher = self._batchers[scheduler.network.may_wait]
         outcome = await run_task(scheduler, call, batcher, accepted_ns, deadline)
         slot.statistics.input_ns += outcome.input_ns
         slot.statistics.rows += len(outcome.answers.items)

@@ -1,4 +1,7 @@
-"""Tokenizes and decodes off the event loop. Brief requests have threads of their own, and long ones take turns."""
+"""Tokenizes and decodes off the event loop, but for a short query.
+
+Brief requests have threads of their own, and long ones take turns.
+"""
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +19,12 @@ async def read_items(reading: Reading, deadline: float | None, most: int) -> lis
     """Each step is queued only after the one before, so a request that is given up costs at most one more."""
     loop, steps = asyncio.get_running_loop(), reading.steps
     items: list[engine.Item] = []
+    if reading.is_instant:
+        items += (item for step in steps for item in step)
+        # The queries that came with this one are read before any is queued. The tokenizer lets go of Python's
+        # lock, so each would otherwise be snatched for a run of its own, and a busy loop would pay for them all.
+        await asyncio.sleep(0)
+        return items
     try:
         async with asyncio.timeout_at(deadline):
             if reading.is_brief:

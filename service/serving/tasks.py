@@ -174,7 +174,8 @@ async def run_task(
     others = [asyncio.create_task(take_pieces()) for _ in range(min(len(pieces), at_once) - 1)]
     try:
         await take_pieces()
-        await asyncio.gather(*others)
+        if others:
+            await asyncio.gather(*others)
     finally:
         for task in others:
             task.add_done_callback(lambda ended: ended.cancelled() or ended.exception())

@@ -102,7 +102,7 @@ class Runner:
         """Copying to the staging buffers takes no turn, and so overlaps the runs of others."""
         try:
             return {
-                name: filled(self._device.staging(array.shape, torch_dtype(array.dtype.name)), array)
+                name: filled(self._device.staging(array.shape, torch_dtype(array.dtype)), array)
                 for name, array in given.items()
             }
         except RuntimeError:

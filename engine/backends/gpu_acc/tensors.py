@@ -1,14 +1,19 @@
 """Between NumPy's arrays and PyTorch's tensors on the host."""
 
 import math
+from functools import cache
+from typing import Any
 
+import numpy as np
 import torch
 
 from engine.ir.dtypes import BFLOAT16, Array, numpy_dtype
 
 
-def torch_dtype(name: str) -> torch.dtype:
-    dtype: torch.dtype = getattr(torch, name)
+@cache
+def torch_dtype(kind: str | np.dtype[Any]) -> torch.dtype:
+    """NumPy takes microseconds to name a dtype."""
+    dtype: torch.dtype = getattr(torch, kind if isinstance(kind, str) else kind.name)
     return dtype
 
 
@@ -27,7 +32,7 @@ def filled(tensor: torch.Tensor, array: Array) -> torch.Tensor:
 
 def from_array(array: Array, *, channels_last: bool = False) -> torch.Tensor:
     layout = torch.channels_last if channels_last else torch.contiguous_format
-    dtype = torch_dtype(array.dtype.name)
+    dtype = torch_dtype(array.dtype)
     return filled(torch.empty(array.shape, dtype=dtype, device="cpu", memory_format=layout), array)
 
 

@@ -20,9 +20,9 @@ LIMIT = 16
 class Counting(Tokenizer):
     """A token for each word."""
 
-    def __init__(self):
-        document = json.dumps(tokenizer() | {"pre_tokenizer": {"type": "BertPreTokenizer"}}).encode()
-        super().__init__(np.frombuffer(document, np.uint8))
+    def __init__(self, in_child=False, **stages):
+        document = json.dumps(tokenizer() | {"pre_tokenizer": {"type": "BertPreTokenizer"}} | stages).encode()
+        super().__init__(np.frombuffer(document, np.uint8), in_child=in_child)
         self.characters = 0
 
     def split(self, texts, threads=1):
@@ -33,6 +33,36 @@ class Counting(Tokenizer):
 def read(words, texts, *, truncate=True, cuts_left=False, documents=None, limit=LIMIT):
     reader = Reader(words, limit, truncate, "", True, False, cuts_left, documents)
     return [tokens.ids.tolist() for step in reader.steps(texts) for tokens in step]
+
+
+def test_texts_that_are_framed_all_at_once_are_as_the_library_frames_each():
+    framing = tokenizer()["post_processor"]
+    for part, type_id in zip(framing["single"], (2, 1, 3), strict=True):
+        next(iter(part.values()))["type_id"] = type_id
+    words, texts = Counting(post_processor=framing), ["a b", "c", "a b", "d " * (LIMIT - 2)]
+    [found] = Reader(words, LIMIT, False, "", True, False, False, None).steps(texts, per_source=2)
+    assert [(each.ids.tolist(), each.types.tolist()) for each in found] == [
+        words.call("framed", text) for text in texts
+    ]
+    assert [(each.source, each.is_cut) for each in found] == [(0, False), (0, False), (1, False), (1, False)]
+
+
+@pytest.mark.parametrize(
+    ("stages", "prompt", "texts", "expected"),
+    [
+        ({}, "", ["a" * 200], True),
+        ({}, "", ["a" * 400], False),
+        ({}, "", ["\ud55c" * 200], False),
+        ({}, "", ["a"] * 20, False),
+        ({}, "a" * 200, ["a" * 200], False),
+        ({"in_child": True}, "", ["a"], False),
+        ({"pre_tokenizer": tokenizer()["pre_tokenizer"]}, "", ["a"], False),
+        ({"normalizer": {"type": "Replace", "pattern": {"String": "a"}, "content": "a b"}}, "", ["a"], False),
+    ],
+)
+def test_only_a_short_text_for_a_plain_tokenizer_is_instant(stages, prompt, texts, expected):
+    reader = Reader(Counting(**stages), LIMIT, True, prompt, True, False, False, None)
+    assert reader.is_instant(texts) == expected
 
 
 @pytest.mark.parametrize("cuts_left", [False, True])

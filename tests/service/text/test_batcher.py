@@ -111,6 +111,23 @@ def test_a_long_query_is_not_read_again_for_every_document(embedder, monkeypatch
     assert sum(text.startswith("q") for text in read) == 1
 
 
+def test_instant_queries_that_come_together_are_all_read_on_the_loop_before_one_goes_on():
+    events = []
+
+    def steps():
+        events.append(threading.current_thread())
+        yield ["tokens"]
+
+    async def query():
+        events.extend(await read_items(Reading(steps(), is_brief=True, is_instant=True), None, 10))
+
+    async def main():
+        await asyncio.gather(query(), query())
+
+    asyncio.run(main())
+    assert events == [threading.current_thread()] * 2 + ["tokens"] * 2
+
+
 def test_long_requests_take_turns_hold_no_short_one_and_stop_when_given_up():
     gate, taken = threading.Event(), []
 

@@ -45,8 +45,8 @@ def join_texts(runner: Runner, texts: Texts) -> JoinedTexts | None:
         found: dict[int, dict[str, Array]] = {}
         left = {at: feed for at, feed in enumerate(feeds) if _is_plain_text(feed, texts)}
         for way in ways:
-            taken = {at: left.pop(at) for at in list(left) if way.takes(left[at])}
-            found |= way.run(taken, wanted, state)
+            if taken := {at: left.pop(at) for at in list(left) if way.takes(left[at])}:
+                found |= way.run(taken, wanted, state)
         return [found.get(at) for at in range(len(feeds))]
 
     return JoinedTexts(ways[0].name, run)
@@ -59,7 +59,7 @@ def _is_plain_text(feed: Feed, texts: Texts) -> bool:
         and len(shape) == 2
         and 0 < shape[1] <= min(_LONGEST, texts.max_tokens)
         and (shape[0] == 1 or (shape[0] > 1 and texts.has_independent_rows))
-        and all(feed[name].all() for name in texts.masks)
+        and all(np.count_nonzero(feed[name]) == feed[name].size for name in texts.masks)
     )
 
 

@@ -1,7 +1,8 @@
 """Texts laid end to end, with offsets. A run's shape is its count of tokens, so a few CUDA graphs serve all."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache
+from itertools import chain
 
 import numpy as np
 import torch
@@ -98,13 +99,11 @@ class Packed:
         for name in schedule.uploads & self._inputs.keys():
             axis, by_token = self._inputs[name]
             if name in self._recipe.sides:
-                parts = [arrays[name] for _, arrays, count, _ in groups for _ in range(count)]
+                parts = list(chain.from_iterable([arrays[name]] * count for _, arrays, count, _ in groups))
             else:
                 parts = [arrays[name].reshape(1, -1) for _, arrays, _, _ in groups]
             given[name] = np.concatenate(parts, axis).take(layout.sources if by_token else layout.slots, axis)
-        given |= {
-            name: layout.named(name) for name in schedule.uploads & {OFFSETS, SLOTS, FIRSTS, LASTS, STARTS}
-        }
+        given |= {name: _PLACES[name](layout) for name in schedule.uploads & _PLACES.keys()}
         key = (len(layout.sources), len(layout.slots), layout.longest)
         constants = self._recipe.fixed | {LONGEST: torch.tensor(layout.longest)}
         outputs = self._runner.run_schedule(schedule, key, given, constants, run)
@@ -135,16 +134,14 @@ class _Layout:
         """For each row, the token that it holds."""
         self.slots = np.zeros(count, np.int32)
         self.slots[: len(lengths)] = np.arange(len(lengths))
-        self._offsets = np.full(count + 1, rows, np.int32)
-        self._offsets[: len(ends) + 1] = np.concatenate([[0], ends])
+        self.offsets = np.full(count + 1, rows, np.int32)
+        self.offsets[0], self.offsets[1 : len(ends) + 1] = 0, ends
 
-    def named(self, name: str) -> Array:
-        offsets = self._offsets
-        if name == STARTS:
-            return offsets[:-1].repeat(np.diff(offsets))
-        return {
-            OFFSETS: offsets,
-            SLOTS: self.slots,
-            FIRSTS: offsets[self.slots],
-            LASTS: offsets[self.slots + 1] - 1,
-        }[name]
+
+_PLACES: dict[str, Callable[[_Layout], Array]] = {
+    OFFSETS: lambda layout: layout.offsets,
+    SLOTS: lambda layout: layout.slots,
+    FIRSTS: lambda layout: layout.offsets[layout.slots],
+    LASTS: lambda layout: layout.offsets[layout.slots + 1] - 1,
+    STARTS: lambda layout: layout.offsets[:-1].repeat(np.diff(layout.offsets)),
+}
