@@ -82,6 +82,23 @@ def test_calibration_tames_loud_channels(op):
     assert error(proto, [data(1)], data(2)) < error(proto, None, data(2)) / 5
 
 
+@pytest.mark.parametrize(("spike", "most"), [(1, 0.8), (100, 1.01)])
+def test_many_pixels_move_a_convs_peaks_to_its_weights_only_where_that_errs_less(spike, most, monkeypatch):
+    proto = convolution(weights(64, 16).T[..., None], 64)
+
+    def images(pixels, seed):
+        """As after a Relu, peaks are far above the usual value, and channels differ in loudness."""
+        return (
+            normal(1, 64, pixels, seed=seed).clip(0) ** 3 * np.geomspace(1, 8, 64, dtype=np.float32)[:, None]
+        )
+
+    samples, feed = [images(10_000, seed) for seed in range(1, 6)], {"x": images(500, 6)}
+    samples[0][0, 0] *= spike**2
+    leaning = error(proto, samples, feed)
+    monkeypatch.setattr("engine.ir.formats.int8_filters._PIXELS_TO_TRUST", 1e30)
+    assert leaning < most * error(proto, samples, feed)
+
+
 def test_calibration_reaches_a_body_and_a_model_that_arrives_in_fp16():
     matrix = (weights(64, 16) / LOUDNESS[:, None]).astype(np.float16)
     model, body = Model(), Model(prefix="body/")

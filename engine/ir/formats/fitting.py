@@ -104,16 +104,17 @@ class Moments:
         return runs.reshape(self._groups * self._depth, -1)
 
 
-def balance(peaks: Array, weight_sizes: Array) -> Array:
+def balance(peaks: Array, weight_sizes: Array, lean: float = 0) -> Array:
     """Multipliers for a layer's channels, by which its weights are divided (SmoothQuant).
 
     Steps are shared by all channels of a row, and of a column of weights. A channel that matters more than the
     others must stand out in one or the other, so that is divided between them. The multipliers are at most 1.
+
+    With a `lean` of 1 the weights bear it all, and the louder half of the channels use all of the data's steps.
     """
     effects = peaks.astype(np.float64) * weight_sizes
     if not effects.any():
         return np.ones(len(peaks), np.float32)
-    multipliers = (
-        weight_sizes / np.maximum(effects, _QUIETEST * np.median(effects[effects > 0])) ** _SHARE_OF_WEIGHTS
-    )
+    quietest, share = (least + (1 - least) * lean for least in (_QUIETEST, _SHARE_OF_WEIGHTS))
+    multipliers = weight_sizes / np.maximum(effects, quietest * np.median(effects[effects > 0])) ** share
     return np.asarray(np.maximum(multipliers / multipliers.max(), 1e-20), np.float32)

@@ -24,7 +24,10 @@ from engine.ir.sliding import convolve, windows
 _HEADROOM = 2
 # An image that would use fewer of the bounds' 256 steps is worth that second pass.
 _FEWEST_STEPS = 32
+# A channel's peak is half trusted after so many pixels. Trusted too soon, it makes many images outgrow the bounds.
+_PIXELS_TO_TRUST = 10_000
 _WINDOWS_PER_IMAGE, _MOST_WINDOWS = 256, 8192
+_MOST_RANGES = 64
 _WINDOW_ATTRIBUTES = ("auto_pad", "dilations", "kernel_shape", "pads", "strides")
 
 
@@ -117,6 +120,8 @@ class _Calibrator:
         self._seen = [Moments(weights[0].size, attributes.get("group", 1)) for weights, attributes in layers]
         channels = layers[0][0].shape[1] * layers[0][1].get("group", 1)
         self._lows, self._highs = np.zeros((2, channels), np.float32)
+        self._pixels, self._energies = 0, np.zeros(channels)
+        self._ranges: list[Array] = []  # Of the first images: each channel's lowest and highest value.
         self._random = np.random.default_rng(0)
 
     def see(self, data: Array) -> None:
@@ -126,6 +131,10 @@ class _Calibrator:
             if not np.isfinite(highs - lows).all():
                 continue
             self._lows, self._highs = np.minimum(self._lows, lows), np.maximum(self._highs, highs)
+            self._pixels += pixels.shape[1]
+            self._energies += np.square(pixels, dtype=np.float64).sum(axis=1)
+            if len(self._ranges) < _MOST_RANGES:
+                self._ranges.append(np.stack([lows, highs]))
             for (weights, attributes), seen in zip(self._layers, self._seen, strict=True):
                 if seen.count < _MOST_WINDOWS:
                     seen.add(self._some_windows(image, weights.shape[2:], attributes))
@@ -136,16 +145,41 @@ class _Calibrator:
         chosen = self._random.permutation(math.prod(places))[:_WINDOWS_PER_IMAGE]
         return np.reshape(found[np.unravel_index(chosen, places)], (len(chosen), -1))
 
-    def encode(self) -> Sequence[Parts] | None:
-        if not all(seen.is_usable() for seen in self._seen):
-            return None
-        squares = sum(_squares_by_channel(weights, attributes) for weights, attributes in self._layers)
-        multipliers = balance(np.maximum(self._highs, -self._lows), np.sqrt(squares))
+    def _bounds(self, multipliers: Array) -> Array:
         low, high = (
             (self._lows * multipliers).min() * _HEADROOM,
             (self._highs * multipliers).max() * _HEADROOM,
         )
-        shared = multipliers, np.array([low, high, (high - low) * _FEWEST_STEPS / 255], np.float32)
+        return np.array([low, high, (high - low) * _FEWEST_STEPS / 255], np.float32)
+
+    def _noise(self, multipliers: Array, weight_squares: Array) -> float:
+        """In proportion to the squared error that rounding the data and the weights gives the median image."""
+        low, high, least_span = self._bounds(multipliers).tolist()
+        own = float(np.median(np.ptp(np.array(self._ranges) * multipliers, axis=(1, 2))))
+        step = (own if own < least_span else high - low) / 255
+        squares = np.square(multipliers, dtype=np.float64)
+        noise = step * step * (weight_squares / squares).sum()
+        for weights, attributes in self._layers:
+            groups = attributes.get("group", 1)
+            largest = (
+                np.abs(weights / _per_weight(multipliers, weights, attributes))
+                .reshape(groups, -1, weights[0].size)
+                .max(axis=2)
+            )
+            energies = (self._energies / self._pixels * squares).reshape(groups, -1).sum(axis=1)
+            noise += np.square(largest / 127, dtype=np.float64).sum(axis=1) @ energies * weights[0, 0].size
+        return float(noise)
+
+    def encode(self) -> Sequence[Parts] | None:
+        if not all(seen.is_usable() for seen in self._seen):
+            return None
+        squares = sum(_squares_by_channel(weights, attributes) for weights, attributes in self._layers)
+        peaks, trust = np.maximum(self._highs, -self._lows), self._pixels / (self._pixels + _PIXELS_TO_TRUST)
+        multipliers = min(
+            (balance(peaks, np.sqrt(squares), lean) for lean in np.linspace(0, trust, 4)),
+            key=lambda each: self._noise(each, squares),
+        )
+        shared = multipliers, self._bounds(multipliers)
         encoded = []
         for (weights, attributes), seen in zip(self._layers, self._seen, strict=True):
             exact, scales = in_steps(weights / _per_weight(multipliers, weights, attributes))
