@@ -34,7 +34,7 @@ def conv(model, x, channels, filters, size=3, **attributes):
 
 
 def blocks(activation="Relu", width=64):
-    """A stem, a block with a shortcut, and two without. Widths of 64 have a kernel of their own."""
+    """A stem, a block with a shortcut, and two without. Widths that are multiples of 16 have kernels of their own."""
     model = Model()
     bounds = (-0.5, 1.5) if activation == "Clip" else ()
 
@@ -105,6 +105,14 @@ def test_bytes_that_are_handed_on_are_those_of_separate_steps(product_isa):
     np.testing.assert_equal(network.run(MIXED), separate)
 
 
+@pytest.mark.parametrize("threads", [3, 16])
+def test_a_conv_gives_the_same_on_any_number_of_threads(threads):
+    proto, feed = blocks(width=144), {"x": normal(2, 3, 45, 21)}
+    options = literal(reduce_fp32_to_int8=True, backends=["CpuAcc"])
+    alone, shared = (engine.optimize(proto, options, [feed], threads=count) for count in (1, threads))
+    np.testing.assert_equal(shared.run(feed), alone.run(feed))
+
+
 def test_kernels_of_two_instruction_sets_hand_each_other_bytes(monkeypatch):
     """As AMX and VNNI do, since the depth of a Conv decides between them."""
     offered = [each for each in _native.product_kernels() if each.reads_windows and each.rows.name == "uint8"]
@@ -126,6 +134,8 @@ def test_kernels_of_two_instruction_sets_hand_each_other_bytes(monkeypatch):
         ("Relu", 64, None, {}),
         ("Relu", 64, [IMAGES], {}),
         ("Relu", 24, [IMAGES], {}),
+        ("Relu", 48, [IMAGES], {}),
+        ("Relu", 80, [IMAGES], {}),
         ("Clip", 32, [IMAGES], {}),
         ("Clip", 64, [IMAGES], {}),
         ("HardSwish", 32, [IMAGES], {}),

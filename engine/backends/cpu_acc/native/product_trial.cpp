@@ -104,13 +104,14 @@ class Trial {
     }
 
     // Each output, and its byte: where all bytes fit, where some do not, and where those saturate.
-    bool convolves(const std::vector<float>& sums, int64_t rows) {
+    bool convolves(const std::vector<float>& sums, int64_t rows, int64_t columns) {
         std::vector<float> scales, factors;
         for (int64_t column = 0; column < columns_; ++column) {
             scales.push_back(column % 3 ? 0x1p-10f : 0x1p-9f);
             factors.push_back(column % 5 ? 1 : 0.5f);
         }
         Product product = product_;
+        product.columns = columns;
         product.column_scales = scales.data();
         product.bias = values_.data();
         product.residual = weights_.data();
@@ -124,6 +125,10 @@ class Trial {
             if (fitted != (lowest < 0 || saturates)) return false;
             for (int64_t index = 0; index < rows * columns_; ++index) {
                 const int64_t column = index % kConvTileColumns;
+                if (column >= columns) {
+                    if (!std::isnan(out_[index]) || bytes[index]) return false;
+                    continue;
+                }
                 const float x = std::clamp(sums[index] * scales[column] + values_[column] + weights_[index],
                                            -90.0f, 110.0f);
                 const float byte = std::max(std::nearbyint(x * factors[column]) - lowest, 0.0f);
@@ -267,13 +272,14 @@ class Trial {
 
 bool multiplies_windows(const Kernels& kernels, const ProductKernel& kernel) {
     // Each tap is an odd number of words, unless it must be whole blocks.
-    constexpr int64_t kRows = 2 * kConvTileRows - 1;
+    constexpr int64_t kRows = 22;  // Tall and short tiles of every width.
     Trial trial(kernels, kernel, kRows, kTaps * (kernel.measure_blocks ? kByteBlock : 28),
                 kernel.convolve ? kConvTileColumns : kPanelWidth, Form::Windows);
     const std::vector<float> sums = trial.plain_sums();
-    return trial.gives(sums, kRows, kPanelWidth) &&
-           (!kernel.convolve || (trial.convolves(sums, kRows) && trial.convolves(sums, 3))) &&
-           (!kernel.winograd_filters || trial.transforms_filters());
+    for (int64_t columns = kPanelWidth; kernel.convolve && columns <= kConvTileColumns;
+         columns += kPanelWidth)
+        if (!trial.convolves(sums, kRows, columns) || !trial.convolves(sums, 3, columns)) return false;
+    return trial.gives(sums, kRows, kPanelWidth) && (!kernel.winograd_filters || trial.transforms_filters());
 }
 
 // A kernel that loads many rows at once has other ways for those that are evenly spaced, and for long taps.

@@ -1,5 +1,6 @@
 // The int8 Conv. Its data is floats, or the bytes that the one before it wrote for it.
 #include <cstring>
+#include <numeric>
 #include <optional>
 
 #include "ops/byte_images.h"
@@ -30,20 +31,21 @@ bool only_clamps(const Call& call, const Epilogue& epilogue) {
 }
 
 bool has_conv_tiles(const Call& call, const Epilogue& epilogue) {
-    return weights_kernel(call).convolve && call.dtype() == DType::Float32 &&
-           call.integer("columns") % kConvTileColumns == 0 && only_clamps(call, epilogue);
+    return weights_kernel(call).convolve && call.dtype() == DType::Float32 && only_clamps(call, epilogue);
 }
 
 void multiply_by_conv_tiles(Call& call, const Product& product, const ByteOutput& output, int64_t rows) {
     constexpr int64_t kBlockRows = 12 * kConvTileRows;
-    const int64_t strips = product.columns / kConvTileColumns, depth = product.taps * product.depth;
-    const EvenParts blocks(
-        rows, divide_up(rows, rows > kBlockRows ? round_up(divide_up(rows, kBlockRows), call.threads()) : 1));
+    const int64_t strips = divide_up(product.columns, kConvTileColumns), depth = product.taps * product.depth;
     // Each thread's tasks are neighbours. They divide the weights or the pixels, whichever is the more to
-    // read.
+    // read, and the rows are cut further until every thread has as many tasks.
     const int64_t pixel_bytes = product.depth + product.columns * (output.keeps_floats ? 5 : 1);
-    const bool by_strips = strips >= call.threads() && depth * product.columns > rows * pixel_bytes;
-    const double cost = double(rows) * double(depth) * double(strips);
+    const bool by_strips = depth * product.columns > rows * pixel_bytes;
+    const int64_t multiple = call.threads() / (by_strips ? std::gcd(strips, call.threads()) : 1);
+    const int64_t count = round_up(divide_up(rows, kBlockRows), multiple);
+    const EvenParts blocks(rows, std::max<int64_t>(divide_up(rows, count), kConvTileRows));
+    // Finishing an output takes about as long as 64 of its multiply-adds.
+    const double cost = double(rows) * double(depth + 64) * double(product.columns) / kConvTileColumns;
     call.parallel(blocks.count() * strips, cost, [&](int64_t task, int) {
         const int64_t block = by_strips ? task % blocks.count() : task / strips;
         const int64_t strip = by_strips ? task / blocks.count() : task % strips;
@@ -178,6 +180,8 @@ class ByteWindows {
     }
 
     static void spread_runs(const char* in, int64_t run, int64_t runs, char* out) {
+        if (run < 4)
+            for (; runs > 0; --runs, in += run, out += 4) std::memcpy(out, in, 4);
         for (; runs > 0; --runs, in += run)
             for (int64_t byte = 0; byte < run; byte += 4, out += 4) std::memcpy(out, in + byte, 4);
     }
@@ -199,8 +203,11 @@ void convolve_to_bytes(Call& call, const ByteWindows& windows, const Epilogue& e
     const Tensor& floats = epilogue.result();
     const Tensor images = allocate_byte_images(call, floats.shape);
     const int64_t batch = floats.shape[0], size = volume(floats.shape, 1);
-    // Beside a deep product, storing floats costs under a hundredth, and spares it a second pass.
-    const bool gives_floats = call.output_count() > 1, keeps_floats = gives_floats || windows.depth() >= 1024;
+    // Storing floats spares a misfit the second product. It costs under a hundredth beside a deep one, and
+    // little more for a small image, whose peaks calibration knows least.
+    const bool gives_floats = call.output_count() > 1;
+    const bool keeps_floats =
+        gives_floats || windows.depth() >= 1024 || (windows.pixels_per_image() <= 256 && !next.clips());
     std::vector<uint8_t> misfits(batch);
     for (int64_t first = 0, end; first < batch; first = end) {
         const ByteOutput output{next.expected_coding(), images.as<uint8_t>() + first * size, keeps_floats,

@@ -30,6 +30,7 @@ class ImageQuantizer {
     ImageQuantizer(const Call& call, const Settings& settings, int64_t channels);
 
     bool has_bounds() const { return expected_.scale > 0; }
+    bool clips() const { return clips_; }
     // For the bounds alone.
     RowScale expected_scale() const { return expected_; }
     const ByteCoding& expected_coding() const { return coding_; }

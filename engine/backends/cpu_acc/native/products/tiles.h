@@ -144,19 +144,19 @@ template <class Dot>
 struct WordTiles {
     template <int kMR, int kNV>
     static void sum(const Product& product, const Tile& tile) {
+        constexpr int kUnrolled = 4;
         typename Dot::Sum sums[kMR][kNV];
-        accumulate<4>(product, tile, sums, [&](int r) { return zero_point_of(product, tile, r); });
-        store_sums(sums, tile);
-    }
-
-    template <int kUnrolled, int kMR, int kNV>
-    static ALWAYS_INLINE void accumulate(const Product& product, const Tile& tile,
-                                         typename Dot::Sum (&sums)[kMR][kNV], auto zero_point) {
         Streams<kNV, kUnrolled * Dot::kLineBytes> streams(tile);
         const uint32_t* rows[kMR];
         find_rows(product, tile, rows);
-        for_tile<kMR, kNV>(
-            TILE_BODY(r, v) { sums[r][v] = Dot::start(zero_point(r), streams.line(v), v % kVectors); });
+        const auto start = [&](auto zero_point) __attribute__((always_inline)) {
+            for_tile<kMR, kNV>(
+                TILE_BODY(r, v) { sums[r][v] = Dot::start(zero_point(r), streams.line(v), v % kVectors); });
+        };
+        if (Dot::kHeaderBytes && product.zero_points)
+            start([&](int r) { return zero_point_of(product, tile, r); });
+        else
+            start([&](int) { return product.zero_point; });
         streams.advance(Dot::kHeaderBytes);
 
         const auto add_line = [&](int64_t k, int64_t offset) __attribute__((always_inline)) {
@@ -179,6 +179,7 @@ struct WordTiles {
 #pragma GCC unroll 1
             for (; k < end; ++k, streams.advance(Dot::kLineBytes)) add_line(k, 0);
         }
+        store_sums(sums, tile);
     }
 };
 
