@@ -14,6 +14,7 @@ from engine.workers import Worker
 
 _MOST_SECONDS, _MOST_BYTES = 5, 256 << 20
 Messages = Sequence[Mapping[str, str]]
+_Renderer = Callable[[tuple[Messages, datetime], RunControl | None], str]
 
 
 class ChatTemplate:
@@ -23,18 +24,19 @@ class ChatTemplate:
         self._worker = Worker(self._make, imports=[__name__]) if isolated else None
 
     @cached_property
-    def _here(self) -> Callable[[Messages, RunControl | None], str]:
+    def _here(self) -> _Renderer:
         return self._make()
 
-    def render(self, messages: Messages) -> str:
+    def render(self, messages: Messages, now: datetime | None = None) -> str:
         """Up to where the assistant's answer starts."""
+        request = messages, now or datetime.now()
         if self._worker is None:
-            return self._here(messages, None)
+            return self._here(request, None)
         control = RunControl(_MOST_BYTES)
         timer = threading.Timer(_MOST_SECONDS, control.cancel)
         timer.start()
         try:
-            return str(self._worker.call(messages, control))
+            return str(self._worker.call(request, control))
         except (Cancelled, TooLarge, MemoryError):
             raise InvalidInput(
                 f"the model's chat template took over {_MOST_SECONDS} seconds or {_MOST_BYTES >> 20} MiB."
@@ -43,7 +45,7 @@ class ChatTemplate:
             timer.cancel()
 
 
-def _renderer(source: str, tokens: Mapping[str, str]) -> Callable[[Messages, RunControl | None], str]:
+def _renderer(source: str, tokens: Mapping[str, str]) -> _Renderer:
     """With the settings and helpers that transformers gives a template."""
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
@@ -51,17 +53,16 @@ def _renderer(source: str, tokens: Mapping[str, str]) -> Callable[[Messages, Run
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
     environment.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
-    environment.globals |= {
-        "raise_exception": _refuse,
-        "strftime_now": lambda form: datetime.now().strftime(form),
-    }
+    environment.globals["raise_exception"] = _refuse
     compiled: list[Any] = []
 
-    def render(messages: Messages, control: RunControl | None) -> str:
+    def render(request: tuple[Messages, datetime], control: RunControl | None) -> str:
+        messages, now = request
+        given = {"messages": messages, "add_generation_prompt": True, "strftime_now": now.strftime}
         try:
             if not compiled:  # Here, since compiling runs its constant expressions.
                 compiled.append(environment.from_string(_without_training_marks(source)))
-            return str(compiled[0].render(messages=messages, add_generation_prompt=True, **tokens))
+            return str(compiled[0].render(**given, **tokens))
         except MemoryError:
             raise
         except Exception as error:

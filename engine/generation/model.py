@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
+from datetime import datetime
 from typing import Any, Self
 
 import numpy as np
@@ -59,7 +60,7 @@ class Decoder(TextModel):
         ids: list[int] = self.tokenizer.single.fill([self._split([text])])[0].tolist()
         return ids
 
-    def chat_prompt(self, messages: Messages) -> list[int]:
+    def chat_prompt(self, messages: Messages, now: datetime | None = None) -> list[int]:
         """A message that spells a special token gets ordinary ones, so its text cannot end its turn."""
         if self._template is None:
             raise InvalidInput("this model has no chat template. Send a prompt to /v1/completions.")
@@ -69,7 +70,7 @@ class Decoder(TextModel):
             {key: self.vocabulary.marks.sub(rf"\g<0>{seam}", text) for key, text in message.items()}
             for message in messages
         ]
-        return self._split(self._template.render(guarded).split(seam))
+        return self._split(self._template.render(guarded, now).split(seam))
 
     def feed(self, items: Sequence[Tokens]) -> dict[str, Array]:
         return self.completed({step.IDS: np.array([item.ids for item in items], np.int64)})

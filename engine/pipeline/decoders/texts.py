@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any, Self
 
 import numpy as np
@@ -19,6 +20,7 @@ from engine.text.reading import Tokens
 _LONGEST, _WRITTEN, _OPENING = 512, 128, 12
 _JUDGED, _CALIBRATING = 1536, 6144
 _FEWEST_TO_DIVIDE, _ONE_CHAT_IN = 8, 5
+_ANY_DAY = datetime(2025, 1, 15)  # Some templates tell the date, and a rebuild must fit the same weights.
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,8 @@ def written_by(model: Decoder, generator: Generator, tokens: int) -> list[Array]
         text = texts[seed % len(texts)]
         if seed % _ONE_CHAT_IN == _ONE_CHAT_IN - 1:
             with suppress(InvalidInput):  # It has no template, or one that wants other messages.
-                if len(asked := model.chat_prompt([{"role": "user", "content": text[:80]}])) < 0.75 * length:
+                asked = model.chat_prompt([{"role": "user", "content": text[:80]}], _ANY_DAY)
+                if len(asked) < 0.75 * length:
                     return asked
         return model.prompt(text)[: min(_OPENING, length - 1)]
 

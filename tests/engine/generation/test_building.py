@@ -1,3 +1,7 @@
+import shutil
+from datetime import datetime
+from unittest.mock import Mock
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -5,12 +9,21 @@ import pytest
 from onnx import numpy_helper
 
 import engine
+from engine.generation import chat_template
 from engine.generation.sampling import log_softmax
 from engine.importers import import_model
 from engine.passes.decoder import Ports
 from engine.pipeline.decoders.texts import Texts
 from engine.text.builtin_texts import TEXTS
-from tests.engine.generation.decoders import FAMILIES, build, completion, expected_logits, folder, original
+from tests.engine.generation.decoders import (
+    FAMILIES,
+    TEMPLATE,
+    build,
+    completion,
+    expected_logits,
+    folder,
+    original,
+)
 from tests.engine.models import FP16
 from tests.service.models import dense
 
@@ -68,6 +81,19 @@ def test_a_tied_table_is_stored_once():
 def test_the_weights_before_are_the_models_own_with_a_tied_table_once(family):
     own = sum(each.nbytes for each in original(family).parameters())
     assert build(family).summary.weight_bytes_before == pytest.approx(own, rel=0.001)
+
+
+def test_a_rebuild_on_another_day_has_the_same_weights(tmp_path, monkeypatch):
+    """Without samples it is fitted on its own chats, and Llama 3's template tells the date."""
+    own, found = shutil.copytree(folder("llama"), tmp_path / "dated"), []
+    (own / "chat_template.jinja").write_text("{{ strftime_now('%d %b %Y') }}" + TEMPLATE)
+    for threads, day in ((1, 1), (2, 29)):
+        monkeypatch.setattr(chat_template, "datetime", Mock(now=Mock(return_value=datetime(2026, 3, day))))
+        network = engine.optimize(own / "model.onnx", INT4 | {"guard": False}, text=own, threads=threads)
+        prompt = network.encoder.chat_prompt([{"role": "user", "content": "a"}])
+        assert prompt[:6] == network.encoder.prompt(f"{day:02} Mar")
+        found.append(logits(network))
+    np.testing.assert_array_equal(*found)
 
 
 def test_a_tighter_budget_raises_some_layers_to_int8_and_a_rebuild_raises_the_same():
