@@ -173,7 +173,7 @@ class _Calibrator:
     def encode(self) -> Sequence[Parts] | None:
         if not all(seen.is_usable() for seen in self._seen):
             return None
-        squares = sum(_squares_by_channel(weights, attributes) for weights, attributes in self._layers)
+        squares = np.sum([_squares_by_channel(*layer) for layer in self._layers], axis=0)
         peaks, trust = np.maximum(self._highs, -self._lows), self._pixels / (self._pixels + _PIXELS_TO_TRUST)
         multipliers = min(
             (balance(peaks, np.sqrt(squares), lean) for lean in np.linspace(0, trust, 4)),
