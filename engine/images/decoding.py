@@ -35,8 +35,9 @@ def from_base64(text: str, label: str) -> bytes:
         raise InvalidInput(f"{label} is a URL, and the server fetches nothing. Send the file as a data URI.")
     if text[:5].lower() == "data:":
         text = text.partition(",")[2]
+    alphabet = b"-_" if "-" in text or "_" in text else None
     try:
-        return base64.b64decode("".join(text.split()).rstrip("=") + "==", b"-_")
+        return base64.b64decode(text + "==", alphabet)  # It skips white space, and padding that is too much.
     except ValueError:
         raise InvalidInput(f"{label} is not Base64. Send the file as a data URI.") from None
 

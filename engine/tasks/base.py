@@ -96,6 +96,8 @@ class Reading:
     """Those of the network that the task wants. By default, the answer."""
     is_instant: bool = False
     """Whether all the steps are sure to be too short to be worth another thread."""
+    count: int | None = None
+    """Given if there will be so many items, all of one length. The first can then run while the rest are read."""
 
 
 @dataclass(frozen=True)

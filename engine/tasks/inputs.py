@@ -33,7 +33,7 @@ def read_input(
             label = f"image {index}"
             yield [encoder.read(from_base64(str(text), label), label, index, limits.max_image_pixels)]
 
-    return Reading(steps(), is_brief=False, outputs=outputs)
+    return Reading(steps(), is_brief=False, outputs=outputs, count=len(images))
 
 
 def read_texts(

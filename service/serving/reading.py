@@ -4,6 +4,7 @@ Brief requests have threads of their own, and long ones take turns.
 """
 
 import asyncio
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import engine
@@ -15,8 +16,16 @@ _BRIEF = ThreadPoolExecutor(4, thread_name_prefix="read")
 _LONG = ThreadPoolExecutor(min(max(engine.default_threads() // 4, 1), 4), thread_name_prefix="read-long")
 
 
-async def read_items(reading: Reading, deadline: float | None, most: int) -> list[engine.Item]:
-    """Each step is queued only after the one before, so a request that is given up costs at most one more."""
+async def read_items(
+    reading: Reading,
+    deadline: float | None,
+    most: int,
+    on_step: Callable[[Sequence[engine.Item]], None] | None = None,
+) -> list[engine.Item]:
+    """Each step is queued only after the one before, so a request that is given up costs at most one more.
+
+    `on_step` gets the items so far, after each step of a reading that is not brief.
+    """
     loop, steps = asyncio.get_running_loop(), reading.steps
     items: list[engine.Item] = []
     if reading.is_instant:
@@ -36,6 +45,10 @@ async def read_items(reading: Reading, deadline: float | None, most: int) -> lis
                         f"the texts make more than {most:,} windows (a multiple of the server's --max-texts). "
                         'Send fewer, or for reranking set "max_tokens_per_doc".'
                     )
+                if on_step:
+                    on_step(items)
+                if len(items) == reading.count:
+                    break
     except TimeoutError:
         raise DeadlineExceeded(
             "the request's deadline passed while its inputs were read. Send less at once, or allow more time."

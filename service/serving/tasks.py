@@ -1,6 +1,7 @@
 """A task's request on its way through the queue: read, cut into pieces, and put together again."""
 
 import asyncio
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, fields
 from functools import partial
@@ -117,70 +118,123 @@ class TokenBatcher:
         return [{name: rows[start:end] for name, rows in outputs.items()} for start, end in bounds]
 
 
+class _Runs:
+    """Takes one request's pieces through the queue, from the moment that each has its items."""
+
+    def __init__(
+        self, scheduler: Scheduler, batcher: TokenBatcher, wanted: tuple[str, ...], deadline: float
+    ) -> None:
+        self._scheduler, self._batcher, self._wanted, self._deadline = scheduler, batcher, wanted, deadline
+        self.outcomes: list[Outcome] = []
+        self.rows: dict[str, list[Any]] = {}
+        self.is_streamed, self.at_once = False, 1
+        self._room = batcher.max_output_bytes
+        self._unread: deque[list[int]] = deque()
+        self._waiting: deque[tuple[list[int], _Piece]] = deque()
+        self._tasks: list[asyncio.Task[None]] = []
+
+    def start(self, items: Sequence[engine.Item], count: int, queued_ns: int) -> None:
+        """With the first of `count` items that are alike."""
+        if not self.rows:
+            self._cut([items[0]] * count)
+            self._unread = deque(sorted(self._unread))
+        self._offer(items, queued_ns, spared=0)
+
+    async def finish(self, items: Sequence[engine.Item], queued_ns: int) -> None:
+        if not self.rows:
+            self._cut(items)
+        self._offer(items, queued_ns, spared=1)  # Most requests are one piece, and need no task.
+        if len(self._tasks) < self.at_once:
+            await self._take_pieces(queued_ns)
+        if self._tasks:
+            await asyncio.gather(*self._tasks)
+
+    def stop(self) -> None:
+        for task in self._tasks:
+            task.add_done_callback(lambda ended: ended.cancelled() or ended.exception())
+            task.cancel()
+
+    def _cut(self, items: Sequence[engine.Item]) -> None:
+        pieces, self.is_streamed = self._batcher.cut(self._scheduler.network, items)
+        self.at_once = self._batcher.streams if self.is_streamed else self._scheduler.runs_at_once
+        self.rows = {name: [None] * len(items) for name in self._wanted}
+        self._unread += pieces
+
+    def _offer(self, items: Sequence[engine.Item], queued_ns: int, spared: int) -> None:
+        for task in [task for task in self._tasks if task.done()]:
+            self._tasks.remove(task)
+            task.result()
+        while self._unread and max(self._unread[0]) < len(items):
+            positions = self._unread.popleft()
+            self._waiting.append((positions, _Piece([items[at] for at in positions], self.is_streamed)))
+        for _ in range(min(len(self._waiting), self.at_once - len(self._tasks)) - spared):
+            self._tasks.append(asyncio.create_task(self._take_pieces(queued_ns)))
+
+    async def _take_pieces(self, queued_ns: int) -> None:
+        """One ticket, which goes back to the queue for as long as pieces wait."""
+        positions: list[int] = []
+
+        def advance(outcome: Outcome | None) -> Feed | None:
+            nonlocal positions
+            if outcome is not None:
+                self._keep(outcome, positions)
+            try:
+                positions, piece = self._waiting.popleft()
+            except IndexError:  # Other tickets take pieces on threads of their own, so a look would not do.
+                return None
+            return {_PIECE: piece}
+
+        batcher = self._batcher
+        call = Call(
+            decode=lambda _: {},
+            outputs=self._wanted,
+            # Where run time depends on values, one request could hold its batch mates past their deadlines.
+            batcher=batcher if self._scheduler.network.predictable else None,
+            execute=partial(_execute, self._wanted, batcher.streams == batcher.threads),
+            advance=advance,
+            runs_at_once=self.at_once,
+        )
+        # A piece may have been read while the ticket was on its way back.
+        while feed := advance(None):
+            await self._scheduler.run(call, feed, queued_ns, self._deadline)
+
+    def _keep(self, outcome: Outcome, positions: Sequence[int]) -> None:
+        self.outcomes.append(outcome)
+        self._room -= outcome.output_bytes
+        if self._room < 0:
+            raise over_limit("the outputs' size in bytes", self._batcher.max_output_bytes, "max_output_bytes")
+        for name, found in outcome.outputs.items():
+            for position, row in zip(positions, found, strict=True):
+                self.rows[name][position] = row
+
+
 async def run_task(
     scheduler: Scheduler, call: TaskCall, batcher: TokenBatcher, accepted_ns: int, deadline: float
 ) -> TaskOutcome:
     network, started_ns = scheduler.network, perf_counter_ns()
     assert network.encoder is not None
     info, reading = network.encoder.info, call.read(network.encoder)
-    items = await read_items(reading, deadline, batcher.max_windows)
-    input_ns = perf_counter_ns() - started_ns
-    if network.generator:
-        sequences = [item for item in items if isinstance(item, engine.Completion)]
-        done = await generate(
-            scheduler, sequences, batcher.for_decoders, call.on_step, accepted_ns + input_ns, deadline
-        )
-        own = {each.name: getattr(done, each.name) for each in fields(done)}
-        return TaskOutcome(**own, answers=Answers(info, items, {}, done.warnings), input_ns=input_ns)
+    runs = _Runs(scheduler, batcher, reading.outputs or (info.output,), deadline)
 
-    pieces, is_streamed = batcher.cut(network, items)
-    at_once, wanted = (
-        batcher.streams if is_streamed else scheduler.runs_at_once,
-        reading.outputs or (info.output,),
-    )
-    rows: dict[str, list[Any]] = {name: [None] * len(items) for name in wanted}
-    outcomes, waiting, room = list[Outcome](), iter(pieces), batcher.max_output_bytes
+    def start(items: Sequence[engine.Item]) -> None:
+        if reading.count:
+            runs.start(items, reading.count, accepted_ns + perf_counter_ns() - started_ns)
 
-    async def take_pieces() -> None:
-        """One ticket, which goes back to the queue for as long as the request has pieces left."""
-        positions: list[int] = []
-
-        def advance(outcome: Outcome | None) -> Feed | None:
-            nonlocal positions, room
-            if outcome is not None:
-                outcomes.append(outcome)
-                if (room := room - outcome.output_bytes) < 0:
-                    raise over_limit(
-                        "the outputs' size in bytes", batcher.max_output_bytes, "max_output_bytes"
-                    )
-                for name, found in outcome.outputs.items():
-                    for position, row in zip(positions, found, strict=True):
-                        rows[name][position] = row
-            positions = next(waiting, [])
-            return {_PIECE: _Piece([items[at] for at in positions], is_streamed)} if positions else None
-
-        each = Call(
-            decode=lambda _: {},
-            outputs=wanted,
-            # Where run time depends on values, one request could hold its batch mates past their deadlines.
-            batcher=batcher if network.predictable else None,
-            execute=partial(_execute, wanted, batcher.streams == batcher.threads),
-            advance=advance,
-            runs_at_once=at_once,
-        )
-        if feed := advance(None):
-            await scheduler.run(each, feed, accepted_ns + input_ns, deadline)
-
-    others = [asyncio.create_task(take_pieces()) for _ in range(min(len(pieces), at_once) - 1)]
     try:
-        await take_pieces()
-        if others:
-            await asyncio.gather(*others)
+        items = await read_items(reading, deadline, batcher.max_windows, start)
+        input_ns = perf_counter_ns() - started_ns
+        if network.generator:
+            sequences = [item for item in items if isinstance(item, engine.Completion)]
+            done = await generate(
+                scheduler, sequences, batcher.for_decoders, call.on_step, accepted_ns + input_ns, deadline
+            )
+            own = {each.name: getattr(done, each.name) for each in fields(done)}
+            return TaskOutcome(**own, answers=Answers(info, items, {}, done.warnings), input_ns=input_ns)
+        await runs.finish(items, accepted_ns + input_ns)
     finally:
-        for task in others:
-            task.add_done_callback(lambda ended: ended.cancelled() or ended.exception())
-            task.cancel()
+        runs.stop()
 
+    outcomes = runs.outcomes
     ran = [outcome.layers for outcome in outcomes]
     rerun = next((layers for layers in ran if layers.infos is not network.layers), None)
     warnings = [
@@ -194,9 +248,10 @@ async def run_task(
         measurements={},
         warnings=warnings,
         queue_ns=min((outcome.queue_ns for outcome in outcomes), default=0),
-        compute_ns=sum(outcome.compute_ns for outcome in outcomes) // (at_once if is_streamed else 1),
+        compute_ns=sum(outcome.compute_ns for outcome in outcomes)
+        // (runs.at_once if runs.is_streamed else 1),
         batch_size=max((outcome.batch_size for outcome in outcomes), default=0),
-        answers=Answers(info, items, rows, warnings),
+        answers=Answers(info, items, runs.rows, warnings),
         input_ns=input_ns,
     )
 

@@ -204,3 +204,40 @@ def test_a_gpu_gets_runs_of_its_own_size_whatever_the_cores(embedder, threads):
         embedder, [range(32)] * 2048
     )
     assert (list(map(len, pieces)), is_streamed) == ([512] * 4, False)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("fault", [None, "reading", "running"])
+def test_items_of_one_length_run_while_the_rest_are_read(embedder, threads, fault):
+    network, ran, read = Gated(embedder), threading.Event(), []
+    network.gate.set()
+    items = embedder.text.tokenize(BULK * (50 if fault else 1))
+
+    def execute(*arguments, **how):
+        ran.set()
+        if fault == "running":
+            raise engine.InvalidInput("running")
+        return Gated.execute_items(network, *arguments, **how)
+
+    def steps():
+        for index, item in enumerate(items):
+            assert index < 10 or ran.wait(30)
+            if (fault, index) == ("reading", 15):
+                raise engine.InvalidInput("reading")
+            read.append(index)
+            yield [item]
+
+    async def main():
+        with ThreadPoolExecutor(2) as executor:
+            scheduler = Scheduler(network, Statistics(), Settings(), executor, Metrics())
+            batcher = TokenBatcher.of(Settings(max_batch_tokens=BUDGET), threads)
+            call = TaskCall(lambda _: Reading(steps(), is_brief=False, count=len(items)))
+            return await run_task(scheduler, call, batcher, 0, asyncio.get_running_loop().time() + 30)
+
+    network.execute_items = execute
+    if fault:
+        with pytest.raises(engine.InvalidInput, match=fault):
+            asyncio.run(main())
+        assert len(read) < len(items)
+    else:
+        assert_allclose(asyncio.run(main()).answers.matrix, embedder.run_texts(BULK), atol=1e-6)
