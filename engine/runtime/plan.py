@@ -39,6 +39,10 @@ class Stage:
     bodies: Mapping[str, "Plan"] = field(default_factory=dict)
     """For control flow that is stepped here, rather than run by the backend."""
 
+    @cached_property
+    def packing(self) -> Packing | None:
+        return self.executable if isinstance(self.executable, Packing) else None
+
     @classmethod
     def stepping(
         cls, number: int, part: "Partition | Stage", program: Any, bodies: Mapping[str, "Plan"]
@@ -92,7 +96,7 @@ class Plan:
 
     @cached_property
     def packs(self) -> bool:
-        return all(isinstance(stage.executable, Packing) for stage in self._stages)
+        return all(stage.packing for stage in self._stages)
 
     def run_each(
         self, feeds: Sequence[Mapping[str, Any]], run: Run, outputs: Sequence[str] | None = None
@@ -120,8 +124,8 @@ class Plan:
         tables = [{**self._constants, **feed} for feed in feeds]
         for stage, releases in zip(self._stages, self._releases, strict=True):
             requests = [[values[tensor] for tensor in stage.inputs] for values in tables]
-            if (len(requests) > 1 or run.on_one_thread) and isinstance(stage.executable, Packing):
-                results = stage.executable.run_packed(requests, run)
+            if (len(requests) > 1 or run.on_one_thread) and stage.packing:
+                results = stage.packing.run_packed(requests, run)
             else:
                 results = [stage.executable(inputs, run) for inputs in requests]
             for values, made in zip(tables, results, strict=True):

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import time
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
@@ -13,6 +12,7 @@ from service.errors import DeadlineExceeded, Overloaded
 from service.monitoring.metrics import Metrics
 from service.serving.calls import Statistics
 from service.serving.scheduler import Scheduler
+from service.serving.threads import RunThreads
 from service.settings import Settings
 from service.storage.cache import Cache
 from service.storage.records import Record
@@ -67,7 +67,7 @@ class NetworkPool:
         self._builder = builder
         self._cache = cache
         self._metrics = metrics
-        self._executor = ThreadPoolExecutor(settings.max_runs, thread_name_prefix="run")
+        self._run_threads = RunThreads(settings.max_runs)
         self._open: dict[str, Slot] = {}  # Those that take new requests.
         self._slots: set[Slot] = set()  # Also those that are finishing their last.
         self._set_aside: set[str] = set()
@@ -191,7 +191,7 @@ class NetworkPool:
         await asyncio.gather(*loads, return_exceptions=True)
         for slot in list(self._slots):
             self._close(slot)
-        self._executor.shutdown(wait=False, cancel_futures=True)
+        self._run_threads.close()
         while self.stuck_ids(0) and not self.stuck_ids(_STOP_SECONDS):
             await asyncio.sleep(0.01)
 
@@ -211,7 +211,7 @@ class NetworkPool:
                 engine.load, self._cache.folder(network_id), threads=self._threads, isolated=True
             )
             slot.scheduler = Scheduler(
-                network, slot.statistics, self._settings, self._executor, self._metrics
+                network, slot.statistics, self._settings, self._run_threads, self._metrics
             )
         self._schedulers[slot.scheduler] = network_id
         self._metrics.loads.inc()

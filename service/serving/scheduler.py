@@ -4,7 +4,6 @@ import asyncio
 import threading
 import time
 from collections.abc import Hashable, Sequence
-from concurrent.futures import Executor
 
 import engine
 from engine.errors import WorkerLost
@@ -14,6 +13,7 @@ from service.serving.batching import RowBatcher, Shapes, shapes_of
 from service.serving.calls import Call, Feed, Outcome, Statistics, caller
 from service.serving.queue import Queue, Ticket, is_abandoned
 from service.serving.runner import Runner
+from service.serving.threads import RunThreads
 from service.settings import Settings
 
 THREAD_HOP_NS = 200_000
@@ -29,7 +29,7 @@ class Scheduler:
         network: engine.Network,
         statistics: Statistics,
         settings: Settings,
-        executor: Executor,
+        threads: RunThreads,
         metrics: Metrics,
         *,
         is_quarantine: bool = False,
@@ -37,14 +37,14 @@ class Scheduler:
         """A quarantine takes the requests that resemble one that crashed, singly and in a worker of its own."""
         self.network = network
         self.runs_at_once = settings.runs_per_network or (1 if is_quarantine else network.runs_at_once)
-        self._executor = executor
+        self._threads = threads
         self._loop = asyncio.get_running_loop()
         self._runner = Runner(network, settings.max_run_bytes, statistics, metrics, is_suspect=is_quarantine)
         self._is_quarantine = is_quarantine
         self._quarantine = (
             None
             if is_quarantine
-            else Scheduler(network, statistics, settings, executor, metrics, is_quarantine=True)
+            else Scheduler(network, statistics, settings, threads, metrics, is_quarantine=True)
         )
         self._quarantine_size = max(settings.max_queue // _QUARANTINE_SHARE, 1)
         self._suspects: dict[Hashable, float] = {}  # Each with when it is trusted again.
@@ -137,7 +137,7 @@ class Scheduler:
         with self._lock:
             if self._workers < max(self.runs_at_once, ticket.call.runs_at_once):
                 self._workers += 1
-                self._executor.submit(self._work)
+                self._threads.repeat(self._work)
         try:
             async with asyncio.timeout_at(deadline):
                 return await ticket.answer
@@ -151,18 +151,17 @@ class Scheduler:
                 self._queue.abandon(ticket)
             ticket.answer = None  # An exception in it would otherwise hold the feed in a cycle.
 
-    def _work(self) -> None:
-        """One batch, then back in line, so that a busy network cannot keep a thread from the others."""
+    def _work(self) -> bool:
+        """One batch, so that a busy network cannot keep a thread from the others. Returns whether more wait."""
         self._running.append(batch := self._queue.take_batch())
         results = list(map(self._finished, batch, self._runner.answer(batch)))
         with self._lock:
             self._running.remove(batch)
-            if self._queue:
-                self._executor.submit(self._work)
-            else:
+            if not (has_more := bool(self._queue)):
                 self._workers -= 1
         if any(results):
             self._loop.call_soon_threadsafe(_deliver, batch, results)
+        return has_more
 
     def _finished(self, ticket: Ticket, result: Outcome | Exception) -> Outcome | Exception | None:
         """None for a ticket that has more to do, and waits again."""

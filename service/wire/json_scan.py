@@ -19,6 +19,7 @@ from service.wire.pacing import Spool, paced, slices
 
 MAX_RANK = 32
 _SLICE_BYTES = 16 << 10
+_FEW_QUOTES = 32  # In a slice. Up to so many, splitting it is quicker than marking each byte.
 
 _NOT_IN_A_TENSOR = b'"{}:'
 _SPACE = b" \t\r\n"
@@ -116,12 +117,15 @@ def _without_strings(text: bytes) -> Iterator[tuple[int, bytes]]:
         if b"\\" in piece:
             piece = piece.replace(b"\\\\", b"__").replace(b'\\"', b"__")
         escaped = piece.endswith(b"\\")
-        if b'"' in piece:
+        parts = piece.split(b'"', _FEW_QUOTES) if b'"' in piece else [piece]
+        if len(parts) > _FEW_QUOTES:
             codes = np.frombuffer(piece, np.uint8)
             inside = np.logical_xor.accumulate(codes == ord('"')) ^ in_string
             piece, in_string = np.where(inside, ord('"'), codes).tobytes(), bool(inside[-1])
-        elif in_string:
-            piece = b'"' * len(piece)
+        else:
+            strings = slice(0 if in_string else 1, None, 2)
+            parts[strings] = [b'"' * len(string) for string in parts[strings]]
+            piece, in_string = b'"'.join(parts), in_string ^ (len(parts) % 2 == 0)
         yield part.start, piece
 
 

@@ -1,6 +1,6 @@
 import asyncio
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from time import perf_counter_ns
 
 import numpy as np
@@ -11,6 +11,7 @@ from service.errors import DeadlineExceeded
 from service.monitoring.metrics import Metrics
 from service.serving import scheduler as scheduling
 from service.serving.calls import Call, Statistics
+from service.serving.threads import RunThreads
 from service.settings import Settings
 from tests.service import models
 from tests.service.models import lookup_answer, lookup_feed, relative_error
@@ -42,8 +43,10 @@ def network(stock, stock_folder):
 
 def scheduled(network, scenario, **settings):
     async def main():
-        with ThreadPoolExecutor(2) as executor:
-            scheduler = scheduling.Scheduler(network, Statistics(), Settings(**settings), executor, Metrics())
+        with closing(RunThreads(2)) as run_threads:
+            scheduler = scheduling.Scheduler(
+                network, Statistics(), Settings(**settings), run_threads, Metrics()
+            )
 
             def submit(feed, seconds=30, **fields):
                 deadline = asyncio.get_running_loop().time() + seconds
@@ -237,3 +240,22 @@ def test_a_shared_run_goes_on_when_one_of_its_clients_leaves(network):
         return await staying
 
     assert scheduled(network, scenario).batch_size == 2
+
+
+@pytest.mark.parametrize(("count", "order"), [(1, "abababab"), (2, "aaaabbbb")])
+def test_work_keeps_its_thread_unless_other_work_waits_for_one(count, order):
+    gate, done, calls = threading.Event(), threading.Semaphore(0), []
+
+    def work(name):
+        assert gate.wait(30)
+        calls.append((name, threading.get_ident()))
+        done.release()
+        return [each for each, _ in calls].count(name) < 4
+
+    with closing(RunThreads(count)) as threads:
+        threads.repeat(lambda: work("a"))
+        threads.repeat(lambda: work("b"))
+        gate.set()
+        assert all(done.acquire(timeout=30) for _ in range(8))
+    assert "".join(name for name, _ in (calls if count == 1 else sorted(calls))) == order
+    assert len(set(calls)) == 2

@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from time import perf_counter_ns
 
 import pytest
@@ -16,6 +16,7 @@ from service.serving.calls import Statistics
 from service.serving.reading import read_items
 from service.serving.scheduler import Scheduler
 from service.serving.tasks import TaskCall, TokenBatcher, run_task
+from service.serving.threads import RunThreads
 from service.settings import Settings
 from tests.engine.text.folders import write_folder
 
@@ -47,8 +48,8 @@ def behind_a_bulk_request(network, requests, waiting, seconds=30, threads=1):
     """Gives each request's outcome or error, the bulk one's first."""
 
     async def main():
-        with ThreadPoolExecutor(4) as executor:
-            scheduler = Scheduler(network, Statistics(), Settings(), executor, Metrics())
+        with closing(RunThreads(4)) as run_threads:
+            scheduler = Scheduler(network, Statistics(), Settings(), run_threads, Metrics())
             batcher = TokenBatcher.of(Settings(max_batch_tokens=BUDGET, max_runs=4), threads)
 
             def submit(texts, seconds):
@@ -188,8 +189,8 @@ def test_streams_that_are_fewer_than_the_threads_are_not_held_to_one_thread_each
     network.gate.set()
 
     async def main():
-        with ThreadPoolExecutor(2) as executor:
-            scheduler = Scheduler(network, Statistics(), Settings(), executor, Metrics())
+        with closing(RunThreads(2)) as run_threads:
+            scheduler = Scheduler(network, Statistics(), Settings(), run_threads, Metrics())
             batcher = TokenBatcher.of(Settings(max_batch_tokens=BUDGET, max_runs=2), 16)
             call = TaskCall(lambda model: Reading(model.reader().steps(BULK), is_brief=True))
             return await run_task(scheduler, call, batcher, 0, asyncio.get_running_loop().time() + 30)
@@ -228,8 +229,8 @@ def test_items_of_one_length_run_while_the_rest_are_read(embedder, threads, faul
             yield [item]
 
     async def main():
-        with ThreadPoolExecutor(2) as executor:
-            scheduler = Scheduler(network, Statistics(), Settings(), executor, Metrics())
+        with closing(RunThreads(2)) as run_threads:
+            scheduler = Scheduler(network, Statistics(), Settings(), run_threads, Metrics())
             batcher = TokenBatcher.of(Settings(max_batch_tokens=BUDGET), threads)
             call = TaskCall(lambda _: Reading(steps(), is_brief=False, count=len(items)))
             return await run_task(scheduler, call, batcher, 0, asyncio.get_running_loop().time() + 30)

@@ -8,7 +8,21 @@
 namespace narrowcast {
 namespace {
 
-using Run = uint8_t __attribute__((vector_size(kPanelWidth)));
+// The largest of some pixels, for kRuns panels of channels.
+template <int kRuns>
+void write_largest(const char* corner, int64_t height, int64_t line, int64_t width, int64_t pixel,
+                   char* out) {
+    using Run = uint8_t __attribute__((vector_size(kPanelWidth)));
+    Run largest[kRuns] = {}, run;
+    for (int64_t i = 0; i < height; ++i)
+        for (int64_t j = 0; j < width; ++j)
+            for (int index = 0; index < kRuns; ++index) {
+                std::memcpy(&run, corner + i * line + j * pixel + index * sizeof run, sizeof run);
+                largest[index] = run > largest[index] ? run : largest[index];
+            }
+    for (int index = 0; index < kRuns; ++index)
+        std::memcpy(out + index * sizeof run, &(run = largest[index]), sizeof run);
+}
 
 // The taps that fall on the input, as the first one's place and their number.
 std::pair<int64_t, int64_t> taps_inside(const WindowAxis& axis, int64_t position) {
@@ -33,15 +47,12 @@ void byte_max_pool(Call& call) {
             for (int64_t column = 0; column < x.out; ++column) {
                 const auto [left, width] = taps_inside(x, column);
                 const char* corner = input.at((row / y.out * y.in + top) * line + left * channels);
-                for (int64_t channel = 0; channel < channels; channel += sizeof(Run), out += sizeof(Run)) {
-                    Run largest{}, run;
-                    for (int64_t i = 0; i < height; ++i)
-                        for (int64_t j = 0; j < width; ++j) {
-                            std::memcpy(&run, corner + i * line + j * channels + channel, sizeof run);
-                            largest = run > largest ? run : largest;
-                        }
-                    std::memcpy(out, &largest, sizeof largest);
-                }
+                int64_t done = 0;
+                for (; done + 4 * kPanelWidth <= channels; done += 4 * kPanelWidth)
+                    write_largest<4>(corner + done, height, line, width, channels, out + done);
+                for (; done < channels; done += kPanelWidth)
+                    write_largest<1>(corner + done, height, line, width, channels, out + done);
+                out += channels;
             }
         }
     });

@@ -66,6 +66,15 @@ void copy_block(const Call& call, DType dtype, const Shape& shape, const char* f
     const bool transposes = walk.step(0) > 1 && walk.step(1) == 1 && (size == 2 || size == 4) &&
                             walk.stack_runs_along_contiguous_axis(0);
     if (!transposes) return walk.each_patch(call, copy_patch);
+    // An image's three planes become pixels.
+    if (size == 4 && walk.length() == 3 && walk.run_step(1) == 3)
+        return walk.each_patch(call, [&](const Walk<2>::Patch& patch) {
+            const float* __restrict in = reinterpret_cast<const float*>(from) + patch.offsets[0];
+            float* __restrict out = reinterpret_cast<float*>(to) + patch.offsets[1];
+            for (int64_t pixel = 0, count = patch.runs, plane = walk.step(0); pixel < count; ++pixel)
+                for (int channel = 0; channel < 3; ++channel)
+                    out[3 * pixel + channel] = in[channel * plane + pixel];
+        });
     walk.each_tile(call, 64, 64, [&](const Walk<2>::Patch& tile) {
         if (std::min(tile.length, tile.runs) < 6) return copy_patch(tile);
         call.kernels.transpose(size, from + tile.offsets[0] * size, walk.step(0), to + tile.offsets[1] * size,

@@ -34,6 +34,7 @@ class Walk {
         while (axes_.size() < 2) axes_.push_back({1, {}});
     }
 
+    int64_t length() const { return axes_[0].size; }  // Of a run.
     // The distance between an operand's elements within a run, and between the runs of a patch.
     int64_t step(size_t operand) const { return axes_[0].strides[operand]; }
     int64_t run_step(size_t operand) const { return axes_[1].strides[operand]; }
