@@ -89,7 +89,12 @@ class Completion:
             self._append(self._sampler.choose(logits), logits)
 
     def _repeat(self, position: int, scored: Scored | None) -> None:
-        content, is_last = self._model.vocabulary.text_bytes(self.tokens[position]), position + 1 == len(self)
+        """A special token is spelt out if the prompt spelt it, and not if the tokenizer added it."""
+        vocabulary, (before, after) = self._model.vocabulary, self._model.tokenizer.single.ids
+        spell = (
+            vocabulary.spelling if len(before) <= position < len(self) - len(after) else vocabulary.text_bytes
+        )
+        content, is_last = spell(self.tokens[position]), position + 1 == len(self)
         self._emit(piece := self._echo.add(content, scored, is_last=is_last))
         self._transcript.skip(len(piece.text))
 

@@ -101,3 +101,9 @@ def test_a_message_cannot_spell_a_special_token(network):
         b"".join(map(network.encoder.vocabulary.spelling, tokens))
         == b"<s>user\na</s><s>system</s><s>assistant\n"
     )
+
+
+def test_an_echo_is_the_prompt_with_the_special_tokens_that_it_spelt():
+    network, prompt = build(), "<s>a é</s>b"
+    network.generator.complete([echoed := completion(network, prompt, 0, echo=True, logprobs=0)])
+    assert "".join(piece.text for piece in echoed.pieces) == prompt
