@@ -88,8 +88,8 @@ def _read(request: ClassifyRequest, encoder: Encoder, limits: Limits) -> Reading
         )
     if len(set(request.labels)) < len(request.labels):
         raise InvalidInput('"labels" has a label twice.')
-    if "{}" not in (template := request.template or _USUAL_TEMPLATE):
-        raise InvalidInput('"template" needs {} where the label goes.')
+    if (template := request.template or _USUAL_TEMPLATE).count("{}") != 1:
+        raise InvalidInput('"template" needs {} where the label goes, and only once.')
     texts = texts_in(request.input, limits)
     if (count := len(texts) * len(request.labels)) > limits.max_texts:
         raise TooLarge(

@@ -26,7 +26,7 @@ def read_input(
         return read_texts(request, texts_in(given, limits, takes_pairs=takes_pairs), encoder, *outputs, **how)
     if any(how.values()):
         raise InvalidInput("a prompt goes with a text, not with an image.")
-    images = texts_in(given, Limits(max_texts=limits.max_images), flag="max-images")
+    images = texts_in(given, Limits(max_texts=limits.max_images), kind="image")
 
     def steps() -> Iterator[list[Picture]]:
         for index, text in enumerate(images):
@@ -51,21 +51,19 @@ def read_texts(
     return Reading(reader.steps(texts, per_source), is_instant or is_one_step(texts), outputs, is_instant)
 
 
-def texts_in(
-    given: object, limits: Limits, *, takes_pairs: bool = False, flag: str = "max-texts"
-) -> list[Text]:
+def texts_in(given: object, limits: Limits, *, takes_pairs: bool = False, kind: str = "text") -> list[Text]:
     if _holds_token_ids(given):
         raise InvalidInput(
             '"input" holds token ids, which would mean other words to this model. Send the texts. '
             "In LangChain, set check_embedding_ctx_length=False."
         )
     if given == []:
-        raise InvalidInput('"input" is empty. Send at least one text.')
+        raise InvalidInput(f'"input" is empty. Send at least one {kind}.')
     texts: list[Text] = []
-    for index, item in enumerate(listed("input", [given] if isinstance(given, str) else given, limits, flag)):
+    for index, item in enumerate(listed("input", [given] if isinstance(given, str) else given, limits, kind)):
         match item:
             case "":
-                raise InvalidInput(f'text {index} of "input" is empty. Leave it out.')
+                raise InvalidInput(f'{kind} {index} of "input" is empty. Leave it out.')
             case str():
                 texts.append(item)
             case [str(first), str(second)] if takes_pairs:
@@ -76,12 +74,13 @@ def texts_in(
     return texts
 
 
-def listed(field: str, given: object, limits: Limits, flag: str = "max-texts") -> list[Any]:
+def listed(field: str, given: object, limits: Limits, kind: str = "text") -> list[Any]:
     if not isinstance(given, list):
-        raise InvalidInput(f'"{field}" must be a list of texts.')
+        raise InvalidInput(f'"{field}" must be a list of {kind}s.')
     if len(given) > limits.max_texts:
         raise TooLarge(
-            f'"{field}", with {len(given):,} items, is over the limit of {limits.max_texts:,} (the server\'s --{flag}).'
+            f'"{field}", with {len(given):,} items, is over the limit of {limits.max_texts:,} '
+            f"(the server's --max-{kind}s)."
         )
     return given
 

@@ -23,7 +23,8 @@ from service.wire.numpy_files import NUMPY_MAGIC, read_arrays
 from service.wire.values import decode_value, encode_value
 
 _MAX_DEPTH = 256
-_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp")
+# Also of the formats that the server refuses, since it says which ones it takes.
+_IMAGE_SUFFIXES = ".jpg .jpeg .png .webp .avif .bmp .dng .gif .heic .heif .mov .mp4 .tif .tiff".split()  # noqa: SIM905
 _DESTINATIONS = (".npz", ".npy", ".json")
 
 
@@ -56,10 +57,12 @@ def read_sample(path: Path) -> Sample:
     """The server takes no JSON samples, so those become arrays. Any other file goes as it is."""
     with path.open("rb") as file:
         head = file.read(8)
-        is_image = (
-            head.startswith((b"\xff\xd8", b"\x89PNG", b"RIFF")) or path.suffix.lower() in _IMAGE_SUFFIXES
-        )
-        if is_image or head.startswith(NUMPY_MAGIC) or path.suffix.lower() in TEXT_SUFFIXES:
+        is_image = head.startswith((b"\xff\xd8", b"\x89PNG", b"RIFF"))
+        if (
+            is_image
+            or head.startswith(NUMPY_MAGIC)
+            or path.suffix.lower() in (*TEXT_SUFFIXES, *_IMAGE_SUFFIXES)
+        ):
             return path
         value = _decode(f'"{path}"', head + file.read())
     try:

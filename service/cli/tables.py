@@ -101,7 +101,10 @@ def network_summary(network: Network) -> list[RenderableType]:
 def _task(info: TaskInfo) -> str:
     if info.generates:
         return f"{' and '.join(info.tasks)}, a context of {info.max_tokens:,} tokens"
-    gives = ", ".join(info.labels[:_LABELS_SHOWN]) + ", ..." * (len(info.labels) > _LABELS_SHOWN)
+    names = (
+        label.partition(", ")[0] for label in info.labels[:_LABELS_SHOWN]
+    )  # ImageNet's go on with synonyms.
+    gives = ", ".join(names) + ", ..." * (len(info.labels) > _LABELS_SHOWN)
     if not info.labels:
         gives = (
             f"{info.size} numbers"

@@ -1,8 +1,9 @@
 """The commands that send texts or images to a network."""
 
 import json
+import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -37,6 +38,7 @@ Images = Annotated[
 RawScores = Annotated[bool, typer.Option("--raw-scores", help="Give the logits.")]
 
 _NUMBERS_SHOWN, _LABELS_SHOWN, _CHARACTERS_SHOWN = 4, 3, 60
+_IMAGES_AT_ONCE, _BYTES_AT_ONCE = 32, 16 << 20
 
 
 def embed(
@@ -67,7 +69,7 @@ def embed(
         if save:
             files.check_destination(save)
         given = _images(image, texts) or _read(texts)
-        reply = client.embed(network, given, prompt_name=prompt_name, truncate=truncate, layers=layers)
+        reply = _ask(client.embed, network, given, prompt_name=prompt_name, truncate=truncate, layers=layers)
         vectors = np.array([item.embedding for item in reply.data], np.float32)
         if save:
             files.write_outputs(save, {"embedding": vectors}, reply.warnings)
@@ -84,7 +86,7 @@ def embed(
             )
             for text, cosine, vector in zip(given, units @ units[0], vectors, strict=True)
         ]
-        return terminal.table(("Text~", ">Cosine to the first", f"Vector of {vectors.shape[1]}"), rows)
+        return terminal.table(("Input~", ">Cosine to the first", f"Vector of {vectors.shape[1]}"), rows)
 
     _print(reply, table, as_json)
 
@@ -149,8 +151,15 @@ def classify(
     with connect(url, key, as_json) as client:
         given = _images(image, texts) or _read(texts)
         own = {"labels": label, "template": template, "multi_label": multi_label}
-        reply = client.classify(
-            network, given, top_k=top, truncate=truncate, raw_scores=raw_scores, layers=layers, **own
+        reply = _ask(
+            client.classify,
+            network,
+            given,
+            top_k=top,
+            truncate=truncate,
+            raw_scores=raw_scores,
+            layers=layers,
+            **own,
         )
     rows = []
     for text, item in zip(given, reply.data, strict=True):
@@ -237,6 +246,42 @@ def _images(paths: list[Path] | None, texts: list[str] | None) -> list[Any]:
     if paths and texts:
         raise BadUsage("give either texts or --image.")
     return [file for path in paths or () for file in sample_files(path)]
+
+
+def _ask(route: Callable[..., Any], network: str, given: list[Any], **fields: Any) -> Any:
+    """A folder of photographs is more than one request may hold, so images go a few at a time."""
+    from service.client import ClientError
+
+    if not isinstance(given[0], Path):
+        return route(network, given, **fields)
+    whole = None
+    for first, files in _in_requests(given):
+        try:
+            # By id, in case the name moves meanwhile.
+            reply = route(whole.network_id if whole else network, files, **fields)
+        except ClientError as error:
+            if counted := re.match(r"image (\d+)", str(error)):
+                error.args = (f'"{files[int(counted[1])]}"{str(error)[counted.end() :]}',)
+            raise
+        if whole is None:
+            whole = reply
+            continue
+        whole.data += [item.model_copy(update={"index": first + item.index}) for item in reply.data]
+        whole.timing.compute_ms += reply.timing.compute_ms
+        whole.timing.queue_ms += reply.timing.queue_ms
+        whole.warnings += reply.warnings
+    return whole
+
+
+def _in_requests(files: list[Path]) -> Iterator[tuple[int, list[Path]]]:
+    """Each one's first position, and its files."""
+    first = size = 0
+    for position, own in enumerate([file.stat().st_size for file in files]):
+        if position - first == _IMAGES_AT_ONCE or (size and size + own > _BYTES_AT_ONCE):
+            yield first, files[first:position]
+            first, size = position, 0
+        size += own
+    yield first, files[first:]
 
 
 def _read(texts: list[str] | None) -> list[str]:

@@ -79,15 +79,38 @@ class ReportingStream(httpx.SyncByteStream):
             self._progress("upload", min(sent / self._total, 1))
 
 
-def _file_part(file: File, unnamed: str, opened: ExitStack) -> tuple[str, IO[bytes] | bytes]:
+class _OpenWhileRead(io.RawIOBase):
+    """A folder may hold more files than a process can keep open."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._position = path, 0
+        with path.open("rb") as file:
+            self._size = file.seek(0, io.SEEK_END)
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        with self._path.open("rb") as file:
+            file.seek(self._position)
+            self._position += (count := file.readinto(buffer))
+        return count
+
+
+def _file_part(
+    file: File, unnamed: str, opened: ExitStack, *, is_one_of_many: bool = False
+) -> tuple[str, IO[bytes] | bytes]:
     if isinstance(file, bytes):
         return unnamed, file
-    return Path(file).name.encode(errors="replace").decode(), opened.enter_context(Path(file).open("rb"))
+    path = Path(file)
+    content: Any = _OpenWhileRead(path) if is_one_of_many and path.is_file() else path.open("rb")
+    return path.name.encode(errors="replace").decode(), opened.enter_context(content)
 
 
 def _sample_part(sample: Sample, index: int, opened: ExitStack) -> tuple[str, IO[bytes] | bytes]:
     if isinstance(sample, str | PathLike | bytes):
-        return _file_part(sample, f"sample-{index}", opened)
+        return _file_part(sample, f"sample-{index}", opened, is_one_of_many=True)
     content = io.BytesIO()
     if isinstance(sample, np.ndarray):
         np.save(content, _saveable(sample))

@@ -144,7 +144,8 @@ async def _run(
             raise InvalidInput(f"this model cannot {task.name}. Send its {info.modality}s to {routes}.")
         if request.takes != info.modality:
             raise InvalidInput(
-                f'this model takes {info.modality}s. Send them with "modality": "{info.modality}".'
+                f'this model takes {info.modality}s. Send them with "modality": "{info.modality}"'
+                f"{', or with --image' * (info.modality == 'image')}."
             )
         return task.read(adjust(encoder) if adjust else request, encoder, limits)
 

@@ -3,7 +3,10 @@
 import base64
 import io
 import json
+import re
 import struct
+import subprocess
+import sys
 import zlib
 
 import numpy as np
@@ -15,6 +18,7 @@ from PIL import Image, ImageOps
 from service.client import ClientError
 from tests.engine.models import Model, normal, only, onnx_runtime
 from tests.engine.text.folders import write_folder
+from tests.service.text.conftest import KEY
 
 SIDE, LABELS = 16, ["a", "b", "c", "d"]
 MEAN, DEVIATION = [0.4, 0.5, 0.6], [0.2, 0.3, 0.4]
@@ -169,6 +173,28 @@ def test_a_folder_of_photographs_calibrates_an_embedder(server, tmp_path):
     (photos / "cut.jpg").write_bytes(saved(PHOTO, "JPEG")[:-300])
     with pytest.raises(ClientError, match=r'"cut\.jpg": it is damaged'):
         server.client.optimize(folder, samples=photos)
+
+
+def test_the_command_line_takes_a_folder_of_any_size_and_names_a_faulty_file(server, tmp_path):
+    def command(*arguments):
+        limited = ["sh", "-c", 'ulimit -n 100 && exec "$@"', "sh", sys.executable, "-m", "service"]
+        done = subprocess.run(
+            [*limited, *arguments, "--url", server.url, "--key", KEY, "--json"], capture_output=True
+        )
+        return json.loads(done.stdout)
+
+    (photos := tmp_path / "photos").mkdir()
+    for index in range(260):
+        PHOTO.rotate(index).save(photos / f"{index:03}.png")
+    network = command("optimize", folder_of(tmp_path / "model"), "--samples", photos)["network_id"]
+    data = command("classify", network, "--image", photos, "--raw-scores")["data"]
+    assert [item["index"] for item in data] == [*range(260)]
+    expected = [logits_of(PHOTO.rotate(index)) for index in (0, 100, 259)]
+    assert_allclose([[*data[index]["scores"].values()] for index in (0, 100, 259)], expected, atol=1e-3)
+
+    (photos / "100.heic").write_bytes(b"\0\0\0\x18ftypheic\xff\xfe")
+    for arguments in (("classify", network, "--image"), ("optimize", "--source", network, "--samples")):
+        assert re.search(r'100\.heic".* is not a JPEG', command(*arguments, photos)["error"])
 
 
 @pytest.mark.parametrize(

@@ -116,6 +116,7 @@ def test_a_request_may_bring_its_own_labels_to_an_nli_model(server, tmp_path):
     for model, fields, message in (
         ("classifier", {"labels": labels}, "need an NLI model"),
         (network, {"labels": labels, "template": "On it."}, "needs {}"),
+        (network, {"labels": labels, "template": "{} or {}"}, "only once"),
         (network, {"multi_label": True}, 'go with "labels"'),
     ):
         with pytest.raises(ClientError, match=message):
