@@ -7,5 +7,7 @@ Such a build is never refused for a later rule. `Description.outdated` says wher
 
 FIRST_EDITION = 1
 """Release 0.1."""
-EDITION = 2
+INT16_ATTENTION_EDITION = 3
+"""From this one on, `reduce_fp32_to_int8` also lowers Attention."""
+EDITION = 3
 """What new networks get."""

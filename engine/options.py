@@ -18,7 +18,7 @@ from pydantic import (
 
 from engine.backends import backend_ids
 from engine.errors import ConflictingPrecision, InvalidOptions, did_you_mean, what_it_should_be
-from engine.ir.formats import QUANTIZED_FORMATS
+from engine.ir.formats import INT8_MATRIX, QUANTIZED_FORMATS
 from engine.ir.precision import Lowering, Scope
 from engine.precisions import PRECISIONS, Precision
 
@@ -113,7 +113,8 @@ class Options(_Precisions):
     @property
     def lowering(self) -> Lowering:
         quantized = next((QUANTIZED_FORMATS[each.weights] for each in self.precisions if each.weights), None)
-        return Lowering(self.target, self.effective_scope, quantized, self.guard)
+        attention = "int16" if quantized is INT8_MATRIX else ""
+        return Lowering(self.target, self.effective_scope, quantized, self.guard, attention)
 
     @property
     def placement(self) -> Placement:

@@ -8,6 +8,7 @@ EXPECTED = (
     # It imports torchvision, whose published build does not load beside a CPU build of PyTorch.
     "it needs timm",
     "this CPU has one instruction set",
+    "only x86 has int16 attention",
     # A container or a sandboxed kernel may withhold these, even from root.
     "the replay needs root and namespaces",
     "a namespace of processes cannot be made here",

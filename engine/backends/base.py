@@ -171,6 +171,10 @@ class Backend(ABC):
         """Whether `as_run` gives the layer wider weights, where it has no kernel for their format."""
         return False
 
+    def rounds_products(self, layer: Layer) -> bool:
+        """Whether it multiplies in the layer's `product_dtype`. If not, it is offered the layer without one."""
+        return False
+
     @abstractmethod
     def compile(self, partition: Partition, graph: Graph) -> Compiled: ...
 

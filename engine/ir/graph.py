@@ -70,6 +70,8 @@ class Layer:
     """The quantized format in which it reads its weights, if any."""
     encoded: tuple[Array, ...] = ()
     """Its weights in that format, where calibration has made them already."""
+    product_dtype: str = ""
+    """The integers to which an Attention rounds what it multiplies, if any."""
     backend: str = ""
     is_stepped: bool = False
     """Whether the plan runs its bodies, partition by partition. Otherwise its backend gets it whole."""

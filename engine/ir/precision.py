@@ -22,6 +22,8 @@ class Lowering:
     """What `half` reaches."""
     quantized: QuantizedFormat | None = None
     guard: bool = True
+    attention: str = ""
+    """The `product_dtype` of Attention layers."""
 
     def format_for(self, layer: Layer) -> QuantizedFormat | None:
         family = (self.quantized, *self.quantized.companions) if self.quantized else ()
@@ -81,11 +83,18 @@ def reading_weights_as(layer: Layer, form: QuantizedFormat | str) -> Layer:
 
 
 def is_lowered(layer: Layer) -> bool:
-    return (layer.reads, layer.writes) != (layer.wide_reads, layer.wide_writes)
+    return bool(layer.product_dtype) or (layer.reads, layer.writes) != (layer.wide_reads, layer.wide_writes)
 
 
 def in_float32(layer: Layer) -> Layer:
-    return replace(layer, reads=layer.wide_reads, writes=layer.wide_writes, weight_format="", encoded=())
+    return replace(
+        layer,
+        reads=layer.wide_reads,
+        writes=layer.wide_writes,
+        weight_format="",
+        encoded=(),
+        product_dtype="",
+    )
 
 
 def as_declared(layer: Layer, graph: Graph) -> Layer:

@@ -9,7 +9,7 @@ from engine.ir import traits
 from engine.ir.dtypes import BFLOAT16, FLOAT32, FLOATS, is_tensor
 from engine.ir.formats import HYBRID_INT8, QuantizedFormat
 from engine.ir.formats.exact import INT8_WEIGHTS, OWN_SCHEME
-from engine.ir.graph import DATA, FULLY_CONNECTED, WEIGHTS, Graph, Layer
+from engine.ir.graph import ATTENTION, DATA, FULLY_CONNECTED, WEIGHTS, Graph, Layer
 from engine.ir.operators import mask_slot
 from engine.ir.precision import (
     Lowering,
@@ -23,6 +23,7 @@ from engine.ir.precision import (
     weight_slot,
 )
 from engine.onnx_io.protos import find_schema
+from engine.passes.lower_attention import lower_attention
 
 _LARGE_WEIGHTS = 1024
 
@@ -57,6 +58,8 @@ def _lower_layer(layer: Layer, graph: Graph, asked: Lowering) -> Layer:
         layer = _quantize(layer, graph, form)
     elif (own := quantized_format(layer)) and own.rounds_input and "asymmetric_inputs" not in layer.metadata:
         layer = reading_weights_as(layer, INT8_WEIGHTS)  # Its own kernel would round the input too.
+    elif layer.kind == ATTENTION:
+        layer = lower_attention(layer, graph, asked.attention)
     target = asked.half
     if target is None or FLOAT32 not in layer.dtypes:
         return layer

@@ -160,6 +160,9 @@ class _Assigner:
         if excluded := self._exclusions.get(layer.name, {}).get(name):
             return None, f"{name}: {excluded}"
         backend = self._policy.backends[name]
+        if layer.product_dtype and not backend.rounds_products(layer):
+            reason = f"{name}: it has no {layer.product_dtype} products, so it multiplies floats"
+            layer = replace(layer, product_dtype="").because(reason)
         if layer.weight_format and not (
             layer.weight_format in backend.weight_formats or backend.widens(layer)
         ):

@@ -58,6 +58,11 @@ class CpuAcc(Backend):
             return str(refusal)
         return None
 
+    def rounds_products(self, layer: Layer) -> bool:
+        from engine.backends.cpu_acc.kernels import choose_for_int16_attention
+
+        return choose_for_int16_attention() is not None
+
     def unpaid_cost(self, partition: Partition, others: Sequence[Backend]) -> str | None:
         return "the change of backend" if any(other.is_general for other in others) else None
 

@@ -70,6 +70,12 @@ def choose_for_int8_filters(weights: Array, groups: int) -> ProductKernel:
     return choose_kernel("paired_windows" if is_paired else "windows", FLOAT32)
 
 
+def choose_for_int16_attention() -> ProductKernel | None:
+    """None on a CPU that multiplies floats as fast."""
+    sets = sets_in_use()
+    return next((each for each in _native.product_kernels() if each.isa in sets and each.attends), None)
+
+
 def _window_formats() -> set[str]:
     """With `hybrid` among them, the CPU has a dot product of bytes."""
     sets = sets_in_use()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from engine.backends.cpu_acc._native import ProductKernel
-from engine.backends.cpu_acc.kernels import choose_for_int8_matrix, choose_kernel
+from engine.backends.cpu_acc.kernels import choose_for_int8_matrix, choose_for_int16_attention, choose_kernel
 from engine.backends.cpu_acc.packing import PANEL_WIDTH, pack_filters, pack_panels, pack_taps, spread_filters
 from engine.backends.cpu_acc.steps import Prepared, Refusal, Rule, Step, constant_input, require
 from engine.ir.dtypes import BFLOAT16, FLOAT32, SHORT_NAMES, Array
@@ -67,7 +67,11 @@ def fully_connected(layer: Layer, graph: Graph) -> Step:
 
 def attention(layer: Layer, graph: Graph) -> Step:
     integers = {name: value for name, value in layer.attributes.items() if name != "scale"}
-    return Step("attention", layer.inputs, integers, {"scale": layer.attributes["scale"]})
+    numbers = {"scale": layer.attributes["scale"]}
+    if layer.product_dtype and (kernel := choose_for_int16_attention()):
+        integers["kernel"] = kernel.number
+        return Step("int16_attention", layer.inputs, integers, numbers, "attention_int16", kernel.isa)
+    return Step("attention", layer.inputs, integers, numbers)
 
 
 def conv_settings(layer: Layer, graph: Graph) -> tuple[Array, dict[str, int | Sequence[int]]]:

@@ -6,7 +6,7 @@ import pytest
 from engine import Options, optimize
 from engine.backends.gpu_acc import discovery
 from tests.engine.gpu.models import in_every_way
-from tests.engine.models import BF16, FP16, Model, distance, mlp, named, normal, onnx_runtime
+from tests.engine.models import BF16, FP16, Model, distance, encoder, mlp, named, normal, onnx_runtime
 
 INT8 = {"hybrid_int8": True}
 FEED = {"x": normal(4, 32)}
@@ -20,6 +20,14 @@ def test_on_the_gpu_an_int8_layer_runs_in_16_bits_and_says_so(device, precision,
     assert f"no kernel for int8 weights, so it runs this layer in {half}" in layer.reason
     for result in in_every_way(network, FEED):
         assert 1e-5 < distance(result.outputs, onnx_runtime(mlp(), FEED)) < 2e-2
+
+
+@pytest.mark.parametrize(("precision", "dtype"), [({}, "float32"), (FP16, "float16")])
+def test_on_the_gpu_attention_multiplies_floats_and_says_so(device, precision, dtype):
+    network = optimize(encoder(blocks=1), Options(reduce_fp32_to_int8=True, **precision))
+    [layer] = [layer for layer in network.layers if layer.op == "Attention"]
+    assert (layer.backend, layer.dtype) == ("GpuAcc", dtype)
+    assert "it has no int16 products" in layer.reason
 
 
 def test_a_gpu_without_bfloat16_uses_float16_and_its_overflow_is_run_again(simulated, monkeypatch):

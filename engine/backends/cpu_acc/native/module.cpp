@@ -162,6 +162,7 @@ void bind_kernels(nb::module_& module) {
         .def_prop_ro("format", [](Kernel self) { return self.kernel->format; })
         .def_prop_ro("rows", [](Kernel self) { return self.kernel->rows; })
         .def_prop_ro("reads_windows", [](Kernel self) { return self.kernel->reads_windows; })
+        .def_prop_ro("attends", [](Kernel self) { return self.kernel->attend != nullptr; })
         .def("packed_bytes", [](Kernel self, int64_t depth,
                                 int64_t columns) { return packed_bytes(*self.kernel, depth, columns); })
         .def("pack", pack)

@@ -111,6 +111,9 @@ struct ProductKernel {
     // any, fitted.
     bool (*convolve)(const Product& product, const ByteOutput& output, int64_t first_row, int64_t end_row,
                      int64_t first_column) = nullptr;
+
+    // Optional. Kernels::attend, with both products in int16 by this kernel's instruction set.
+    decltype(Kernels::attend) attend = nullptr;
 };
 
 struct ProductKernels {

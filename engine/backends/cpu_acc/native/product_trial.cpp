@@ -307,6 +307,7 @@ double best_seconds(auto work) {
 }  // namespace
 
 bool multiplies_exactly(const Kernels& kernels, const ProductKernel& kernel) {
+    if (kernel.attend && !attends_closely(kernels, kernel)) return false;
     // Odd, and more than any kernel multiplies at once.
     constexpr int64_t kDepth = 83;
     const int64_t tallest = std::max(kernel.tiles[0].tallest, kernel.tiles[1].tallest);

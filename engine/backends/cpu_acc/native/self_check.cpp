@@ -119,7 +119,7 @@ void exercise_epilogues(const Kernels& kernels, Floats& results) {
         }
 }
 
-void exercise_attention(const Kernels& kernels, Floats& results) {
+void exercise_attention(const Kernels& kernels, decltype(Kernels::attend) attend, Floats& results) {
     constexpr int64_t kKeys = 19, kDepth = 5, kWidth = 35, kMostQueries = 41;
     const Floats values = pattern(kKeys * kWidth);
     Floats mask(kKeys), out(kMostQueries * kWidth);
@@ -132,7 +132,7 @@ void exercise_attention(const Kernels& kernels, Floats& results) {
     Floats scratch(attention_scratch(head));
     for (const int64_t queries : {int64_t{3}, int64_t{7}, int64_t{13}, int64_t{20}, kMostQueries}) {
         head.queries = queries;
-        kernels.attend(head, 0, 1, scratch.data());
+        attend(head, 0, 1, scratch.data());
         append(results, out);
     }
 }
@@ -164,9 +164,16 @@ std::vector<float> exercise(const Kernels& kernels) {
     exercise_rows(kernels, results);
     exercise_windows(kernels, results);
     exercise_epilogues(kernels, results);
-    exercise_attention(kernels, results);
+    exercise_attention(kernels, kernels.attend, results);
     exercise_cache(kernels, results);
     return results;
+}
+
+bool attends_closely(const Kernels& kernels, const ProductKernel& kernel) {
+    Floats exact, rounded;
+    exercise_attention(kernels, kernels.attend, exact);
+    exercise_attention(kernels, kernel.attend, rounded);
+    return std::ranges::equal(exact, rounded, [](float a, float b) { return std::abs(a - b) < 5e-4f; });
 }
 
 bool agree(const std::vector<float>& left, const std::vector<float>& right) {

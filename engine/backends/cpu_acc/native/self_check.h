@@ -12,6 +12,9 @@ std::vector<float> exercise(const Kernels& kernels);
 // Whether two such results are the same, but for the order of sums and for fused multiply-adds.
 bool agree(const std::vector<float>& left, const std::vector<float>& right);
 
+// Whether a kernel's int16 attention gives what the float32 one does, but for its rounding.
+bool attends_closely(const Kernels& kernels, const ProductKernel& kernel);
+
 // Whether each of a kernel's functions gives what plain loops do, on inputs whose sums are exact.
 bool multiplies_exactly(const Kernels& kernels, const ProductKernel& kernel);
 

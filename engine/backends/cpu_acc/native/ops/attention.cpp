@@ -1,6 +1,7 @@
-// softmax(query x key * scale + mask) x value. This finds each head's operands; simd/attention.h computes it.
+// softmax(query x key * scale + mask) x value. This finds each head's operands; a kernel computes it.
 #include "ops/attention.h"
 
+#include "isa.h"
 #include "ops/operators.h"
 #include "ops/strided.h"
 #include "ops/values.h"
@@ -59,7 +60,7 @@ Stack key_spans(Call& call, const Stack& mask, int64_t keys) {
     return {spans, spans.shape, spans.strides()};
 }
 
-void attention(Call& call) {
+void attention_by(Call& call, decltype(Kernels::attend) attend) {
     Stack query(call.input(0), call.integers("query_order")), key(call.input(1), call.integers("key_order"));
     Stack value(call.input(2), call.integers("value_order"));
     const bool masked = call.has_input(3);
@@ -102,7 +103,7 @@ void attention(Call& call) {
                        .zeroes_nan = call.integer("zeroes_nan") != 0,
                        .dtype = result.dtype,
                        .out_stride = out_strides[2]};
-    attend_in_parallel(call, scores[0] * heads, largest, [&](int64_t index) {
+    attend_in_parallel(call, attend, scores[0] * heads, largest, [&](int64_t index) {
         const int64_t batch = index / heads, place = index % heads;
         Head head = largest;
         head.query = query.rows(batch, place);
@@ -118,8 +119,18 @@ void attention(Call& call) {
     });
 }
 
+void attention(Call& call) { attention_by(call, call.kernels.attend); }
+
+void int16_attention(Call& call) {
+    const auto attend = product_kernel(call.integer("kernel")).kernel->attend;
+    REQUIRE(attend, "its kernel has no attention");
+    attention_by(call, attend);
+}
+
 }  // namespace
 
-OperatorTable attention_operators() { return {{"attention", {attention, true}}}; }
+OperatorTable attention_operators() {
+    return {{"attention", {attention, true}}, {"int16_attention", {int16_attention, true}}};
+}
 
 }  // namespace narrowcast

@@ -1,6 +1,7 @@
 // "hybrid" by the dot product of four bytes, into int32: VPDPBUSD of AVX512-VNNI and AVX-VNNI, and Arm's
 // SDOT. x86 takes the row's bytes as unsigned, and Arm as signed.
 #include "products/conv_tiles.h"
+#include "products/int16_attention.h"
 #include "products/narrow_rows.h"
 #include "products/scaled_blocks.h"
 
@@ -37,8 +38,26 @@ struct BlockQuads : WidenedBytes {
     }
 };
 
+constexpr ProductKernel kQuads = with_conv_tiles<Quads>(with_word_tiles<Quads>(Quads::record()));
+
+#if defined(__AVX2__)
+struct ShortPairs {
+    static constexpr int kKeys = kScoredKeys;
+    static ALWAYS_INLINE void add(Ints left, Ints right, Ints& sum) {
+#if defined(__AVX512F__)
+        asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(left), "v"(right));
+#else
+        asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(left), "x"(right));
+#endif
+    }
+};
+constexpr ProductKernel kBytes = with_attention<ShortPairs>(kQuads);
+#else
+constexpr ProductKernel kBytes = kQuads;
+#endif
+
 constexpr ProductKernel kKernels[] = {
-    with_conv_tiles<Quads>(with_word_tiles<Quads>(Quads::record())),
+    kBytes,
     scaled_blocks<4, BlockQuads>(),
     scaled_blocks<8, BlockQuads>(),
 };

@@ -41,7 +41,7 @@ ALWAYS_INLINE void transpose(Vec (&rows)[kLanes]) {
 #endif
 }
 
-void transpose_to_panel(const float* in, int64_t stride, int64_t rows, int64_t depth, float* panel) {
+inline void transpose_to_panel(const float* in, int64_t stride, int64_t rows, int64_t depth, float* panel) {
     for (int64_t first = 0; first < kPanelWidth; first += kLanes)
         for_vectors(
             depth, VECTOR_BODY(k, lanes) {
@@ -93,8 +93,8 @@ void transpose_matrix(const T* in, int64_t in_stride, T* out, int64_t out_stride
         }
 }
 
-void transpose_elements(int64_t size, const void* in, int64_t in_stride, void* out, int64_t out_stride,
-                        int64_t rows, int64_t columns) {
+inline void transpose_elements(int64_t size, const void* in, int64_t in_stride, void* out, int64_t out_stride,
+                               int64_t rows, int64_t columns) {
     if (size == 4)
         transpose_matrix(static_cast<const uint32_t*>(in), in_stride, static_cast<uint32_t*>(out), out_stride,
                          rows, columns);
