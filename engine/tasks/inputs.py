@@ -1,5 +1,6 @@
 """Takes the texts or the images out of a request."""
 
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,6 +11,8 @@ from engine.images.model import ImageModel, Picture
 from engine.tasks.base import CuttingRequest, Limits, Reading
 from engine.text.model import TextModel
 from engine.text.reading import Text, is_one_step
+
+_STEP_SECONDS = 0.01
 
 
 def read_input(
@@ -29,9 +32,13 @@ def read_input(
     images = texts_in(given, Limits(max_texts=limits.max_images), kind="image")
 
     def steps() -> Iterator[list[Picture]]:
+        step, due = [], 0.0  # The first image comes alone, so that its run can start.
         for index, text in enumerate(images):
             label = f"image {index}"
-            yield [encoder.read(from_base64(str(text), label), label, index, limits.max_image_pixels)]
+            step.append(encoder.read(from_base64(str(text), label), label, index, limits.max_image_pixels))
+            if time.monotonic() >= due or index == len(images) - 1:
+                yield step
+                step, due = [], time.monotonic() + _STEP_SECONDS
 
     return Reading(steps(), is_brief=False, outputs=outputs, count=len(images))
 

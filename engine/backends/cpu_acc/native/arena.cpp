@@ -25,14 +25,18 @@ int64_t size_class(int64_t bytes) {
 #if defined(__SANITIZE_ADDRESS__)
     return bytes + (bytes == 0);  // Slack would hide overruns.
 #else
-    return bytes <= 256 ? 256 : round_up(bytes, std::bit_floor(static_cast<uint64_t>(bytes)) / 4);
+    if (bytes <= 256) return 256;
+    const int64_t size = round_up(bytes, std::bit_floor(static_cast<uint64_t>(bytes)) / 4);
+    // Huge pages spare a CNN a hundredth of its time, which is worth a third more memory.
+    const int64_t whole = round_up(size, kHugePage);
+    return 3 * whole <= 4 * size ? whole : size;
 #endif
 }
 
 }  // namespace
 
 void* allocate_aligned(int64_t bytes) {
-    const bool huge = bytes >= 2 * kHugePage;
+    const bool huge = bytes >= 2 * kHugePage || bytes == kHugePage;
     void* memory = nullptr;
     if (posix_memalign(&memory, huge ? kHugePage : 64, bytes + (bytes == 0)) != 0)
         throw OverLimit("there is no memory for a tensor of " + std::to_string(bytes) + " bytes");
