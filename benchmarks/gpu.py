@@ -24,9 +24,20 @@ OURS = {
     "fp16": {"reduce_fp32_to_fp16": True},
     "bf16": {"reduce_fp32_to_bf16": True, "scope": "network"},
 }
-EAGER, COMPILED = "eager bf16", "torch.compile bf16"
-# A rival, a batch size, and how many times as fast as it 16 bits should be on the device.
-TARGETS = [("float32", 32, 3.0), (EAGER, 1, 4.0), (EAGER, 32, 1.2), (COMPILED, 1, None), (COMPILED, 32, None)]
+HALVES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+EAGER, COMPILED = "eager bf16", "torch.compile {}"
+ON_DEVICE, WITH_COPIES = "on the device", "with copies"
+# A rival, a batch size, what is timed, and how many times as fast as it 16 bits should be.
+TARGETS = [
+    ("float32", 32, ON_DEVICE, 3.0),
+    (EAGER, 1, ON_DEVICE, 4.0),
+    (EAGER, 32, ON_DEVICE, 1.2),
+    (COMPILED, 1, ON_DEVICE, None),
+    (COMPILED, 32, ON_DEVICE, None),
+    (COMPILED, 32, WITH_COPIES, 1.0),
+]
+Times = dict[tuple[int, str], dict[str, float]]
+"""By batch size and what is timed, and then by rival."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +68,7 @@ def export(subject: Subject) -> bytes:
 
 def ours(network: engine.Network, feed: Mapping[str, Any], device: Device) -> Rival:
     earlier = set(device.recordings.kept)
-    for _ in range(2):
+    for _ in range(4):  # The second is recorded, unless the first has found that it must test more tensors.
         network.run(feed)
     recorded = device.recordings.kept.keys() - earlier
     if len(recorded) != 1 or {layer.backend for layer in network.layers} != {"GpuAcc"}:
@@ -65,13 +76,12 @@ def ours(network: engine.Network, feed: Mapping[str, Any], device: Device) -> Ri
     return Rival(device.recordings.kept[recorded.pop()].replay, lambda: network.run(feed)["output"])
 
 
-def pytorch(model: Callable[..., torch.Tensor], feed: Mapping[str, Any], device: Device) -> Rival:
+def pytorch(
+    model: Callable[..., torch.Tensor], dtype: torch.dtype, feed: Mapping[str, Any], device: Device
+) -> Rival:
     def upload() -> list[torch.Tensor]:
         moved = (torch.from_numpy(array).to(device.place) for array in feed.values())
-        return [
-            x.to(torch.bfloat16, memory_format=torch.channels_last) if x.is_floating_point() else x
-            for x in moved
-        ]
+        return [x.to(dtype, memory_format=torch.channels_last) if x.is_floating_point() else x for x in moved]
 
     resident = upload()
     return Rival(lambda: model(*resident), lambda: model(*upload()).float().cpu().numpy())
@@ -95,8 +105,8 @@ def milliseconds(
 
 def compare(
     subject: Subject, device: Device, batches: Sequence[int], *, compiles: bool, rounds: int, count: int
-) -> dict[int, dict[str, float]]:
-    """Prints a table, and gives the times on the device by batch size and rival."""
+) -> Times:
+    """Also prints a table."""
 
     def request(batch: int) -> dict[str, Any]:
         return {name: tensor.numpy() for name, tensor in subject.request(batch).items()}
@@ -107,44 +117,47 @@ def compare(
         for name, options in OURS.items()
     }
     with device.selected():
-        half = copy.deepcopy(subject.model).to(
-            device.place, torch.bfloat16, memory_format=torch.channels_last
+        halves = {
+            name: copy.deepcopy(subject.model).to(device.place, dtype, memory_format=torch.channels_last)
+            for name, dtype in HALVES.items()
+        }
+    theirs = {EAGER: (halves["bf16"], HALVES["bf16"])}
+    for name, half in halves.items() if compiles else ():
+        theirs[COMPILED.format(name)] = (
+            torch.compile(half, mode="reduce-overhead", dynamic=False),
+            HALVES[name],
         )
-    theirs = {EAGER: half}
-    if compiles:
-        theirs[COMPILED] = torch.compile(half, mode="reduce-overhead", dynamic=False)
 
     print("| Batch | Runtime | On the device, ms | With copies, ms | Relative error | Layers raised |")
     print("|---|---|---|---|---|---|")
-    times = {}
+    times: Times = {}
     for batch in batches:
         feed = request(batch)
         with torch.no_grad(), device.selected():
             rivals = {name: ours(network, feed, device) for name, network in networks.items()}
-            rivals |= {name: pytorch(model, feed, device) for name, model in theirs.items()}
+            rivals |= {name: pytorch(*peer, feed, device) for name, peer in theirs.items()}
             answers = {name: rival.with_copies() for name, rival in rivals.items()}
-            times[batch] = milliseconds(
+            alone = times[batch, ON_DEVICE] = milliseconds(
                 {name: each.on_device for name, each in rivals.items()}, device, rounds, count
             )
-            whole = milliseconds(
+            whole = times[batch, WITH_COPIES] = milliseconds(
                 {name: each.with_copies for name, each in rivals.items()}, device, rounds, count
             )
         for name, answer in answers.items():
             error = np.linalg.norm(answer - answers["float32"]) / np.linalg.norm(answers["float32"])
             raised = len(networks[name].accuracy.raised) if name in networks else ""
-            print(
-                f"| {batch} | {name} | {times[batch][name]:.2f} | {whole[name]:.2f} | {error:.1g} | {raised} |"
-            )
+            print(f"| {batch} | {name} | {alone[name]:.2f} | {whole[name]:.2f} | {error:.1g} | {raised} |")
     return times
 
 
-def print_ratios(times: Mapping[int, Mapping[str, float]]) -> None:
-    print("\n| Times as fast, on the device, as | fp16 | bf16 | Target |\n|---|---|---|---|")
-    for rival, batch, target in TARGETS:
-        if rival in times.get(batch, ()):
-            ratios = [times[batch][rival] / times[batch][half] for half in ("fp16", "bf16")]
+def print_ratios(times: Times) -> None:
+    print("\n| Times as fast as | fp16 | bf16 | Target |\n|---|---|---|---|")
+    for rival, batch, timed, target in TARGETS:
+        if rival.format("bf16") in (ms := times.get((batch, timed), {})):
+            ratios = [ms[rival.format(half)] / ms[half] for half in HALVES]
             verdict = f"{target:g}, {'met' if min(ratios) >= target else 'MISSED'}" if target else ""
-            print(f"| {rival} at batch {batch} | {ratios[0]:.2f} | {ratios[1]:.2f} | {verdict} |")
+            what = f"{rival.format('in the same type')} at batch {batch}, {timed}"
+            print(f"| {what} | {ratios[0]:.2f} | {ratios[1]:.2f} | {verdict} |")
 
 
 def main() -> None:

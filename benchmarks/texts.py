@@ -39,7 +39,7 @@ Embed = Callable[[Sequence[str]], Any]
 
 OURS = "Narrowcast"
 BATCH_SIZES = {"sentences": (4, 8, 16, 32, 64), "paragraphs": (1, 2, 4, 8, 16)}
-CONNECTIONS = 2
+CONNECTIONS, SINGLE_CLIENTS = 2, 32
 QUERY = "how do I get a refund"
 TOKENIZER = Tokenizer.from_file(hf_hub_download(zoo.MINILM, "tokenizer.json"))
 TOKENIZER.no_padding()
@@ -199,7 +199,12 @@ def main() -> None:
                     **best_of_each_peer(setups, BATCH_SIZES[kind], its),
                 }
                 compare(rivals, kind, its, arguments.rounds, threads)
-            print(f"\nOne query on an idle server: {query_ms(http, arguments.seconds / 5)}.")
+            singles = partial(rig.embed, server.url, SINGLE_CLIENTS, 1)
+            rates = [per_second(singles, texts["sentences"] * 2) for _ in range(arguments.rounds)]
+            print(
+                f"\n{SINGLE_CLIENTS} clients with one sentence each: {statistics.median(rates):,.0f} a second."
+            )
+            print(f"One query on an idle server: {query_ms(http, arguments.seconds / 5)}.")
             print(f"Beside a bulk job: {query_ms_beside(http, texts['paragraphs'], arguments.seconds)}.")
 
 

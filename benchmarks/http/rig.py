@@ -1,5 +1,6 @@
 """Servers on loopback, models for them, and wrk."""
 
+import asyncio
 import json
 import os
 import re
@@ -8,14 +9,16 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from binascii import a2b_base64
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
 import numpy as np
 import onnx
+import orjson
 import psutil
 from onnx import TensorProto, helper, numpy_helper
 
@@ -86,10 +89,12 @@ def protocol_body(feed: dict[str, np.ndarray]) -> str:
 
 
 @contextmanager
-def narrowcast(folder: Path, threads: int) -> Iterator[Running]:
+def narrowcast(folder: Path, threads: int, *, sees_gpus: bool = False) -> Iterator[Running]:
     port = _free_port()
     flags = [f"--port={port}", f"--data-dir={folder / 'data'}", f"--threads={threads}"]
-    with _serving([sys.executable, "-m", "service", "serve", *flags], port, ROOT) as running:
+    with _serving(
+        [sys.executable, "-m", "service", "serve", *flags], port, ROOT, sees_gpus=sees_gpus
+    ) as running:
         yield running
 
 
@@ -120,6 +125,34 @@ def mlserver(
         yield running
 
 
+def embed(url: str, connections: int, per_request: int, texts: Sequence[str]) -> np.ndarray:
+    """The vectors of a server's one embedder. Its client is bare, since httpx costs more than a query does."""
+    server, firsts = httpx.URL(url), iter(range(0, len(texts), per_request))
+    head = b"POST /v1/embeddings HTTP/1.1\r\nhost: localhost\r\ncontent-length: %d\r\n\r\n"
+    vectors = [b""] * len(texts)
+
+    async def client() -> None:
+        reader, writer = await asyncio.open_connection(server.host, server.port, limit=1 << 24)
+        with closing(writer):
+            for first in firsts:
+                body = orjson.dumps(
+                    {"input": texts[first : first + per_request], "encoding_format": "base64"}
+                )
+                writer.write(head % len(body) + body)
+                fields = (await reader.readuntil(b"\r\n\r\n")).split()
+                reply = await reader.readexactly(int(fields[fields.index(b"content-length:") + 1]))
+                if fields[1] != b"200":
+                    raise RuntimeError(reply.decode())
+                for item in orjson.loads(reply)["data"]:
+                    vectors[first + item["index"]] = a2b_base64(item["embedding"])
+
+    async def clients() -> None:
+        await asyncio.gather(*(client() for _ in range(connections)))
+
+    asyncio.run(clients())
+    return np.frombuffer(b"".join(vectors), "<f4").reshape(len(texts), -1)
+
+
 def wrk(url: str, body: str, connections: int, seconds: int, folder: Path) -> Load:
     script = folder / "post.lua"
     script.write_text(
@@ -139,8 +172,11 @@ def wrk(url: str, body: str, connections: int, seconds: int, folder: Path) -> Lo
 
 
 @contextmanager
-def _serving(command: list[str], port: int, folder: Path, **environment: str) -> Iterator[Running]:
-    environment = os.environ | {"ORT_DISABLE_TELEMETRY": "1", "CUDA_VISIBLE_DEVICES": ""} | environment
+def _serving(
+    command: list[str], port: int, folder: Path, *, sees_gpus: bool = False, **environment: str
+) -> Iterator[Running]:
+    hidden = {} if sees_gpus else {"CUDA_VISIBLE_DEVICES": ""}
+    environment = os.environ | {"ORT_DISABLE_TELEMETRY": "1"} | hidden | environment
     silent = subprocess.DEVNULL
     process = psutil.Popen(command, cwd=folder, env=environment, stdout=silent, stderr=silent)
     try:

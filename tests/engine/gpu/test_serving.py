@@ -5,41 +5,15 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from tests.engine.gpu.conftest import python_path
+from tests.engine.gpu.conftest import server_environment
 from tests.engine.models import FP16, distance, encoder, mlp, normal, onnx_runtime, tokens
 from tests.engine.text.folders import TEXTS, bert, embeddings_of, write_folder
 from tests.service.harness import Server, assert_error
 
-# Python imports this at the start of the server and of its workers.
-STAND_IN = """
-import functools
-from pathlib import Path
-from engine.backends import gpu_acc
-from engine.pipeline import devices
-
-@functools.cache
-def device():
-    from tests.engine.gpu.simulated import Simulated
-
-    class Failing(Simulated):
-        def launch(self, *arguments):
-            if (fault := Path(__file__).with_name("fault")).exists():
-                self.lost |= "illegal memory access" in fault.read_text()
-                raise RuntimeError(fault.read_text())
-            return super().launch(*arguments)
-
-    return Failing()
-
-devices._CLEAR_WIN = 0  # The CPU is faster than a stand-in.
-gpu_acc.discover = lambda: gpu_acc.Gpu("a stand-in")
-gpu_acc.GpuAcc._open = staticmethod(device)
-"""
-
 
 @pytest.fixture
 def server(device, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(STAND_IN)
-    env = {} if device.place.type == "cuda" else {"PYTHONPATH": python_path(tmp_path)}
+    env = server_environment(device, tmp_path)
     server = Server(tmp_path / "data", env=env, wrapper=[])  # A fork would miss sitecustomize.
     yield server
     server.stop()
