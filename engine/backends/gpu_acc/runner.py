@@ -135,8 +135,10 @@ class Runner:
         if run.control:
             run.control.raise_if_cancelled()
         check_size(*recording.findings.largest, run)
-        for name in staged.keys() & recording.copies.keys():
-            recording.copies[name].copy_(staged[name], non_blocking=True)
+        # One call, since after each the idle device would wait for this thread to get Python's lock back.
+        if names := staged.keys() & recording.copies.keys():
+            targets, sources = ([side[name] for name in names] for side in (recording.copies, staged))
+            torch._foreach_copy_(targets, sources, non_blocking=True)
         assert recording.replay is not None
         recording.replay()
         return self._fetch(recording.findings)

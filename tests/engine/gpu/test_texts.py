@@ -160,6 +160,18 @@ def test_other_lengths_replay_one_graph_and_only_the_answers_come_back(simulated
     assert max(sizes) == 16 * WIDTH
 
 
+@pytest.mark.parametrize(("count", "longest"), [(300, 9), (5, 129), (3, 513)])
+def test_large_runs_are_as_alone_when_recorded_and_replayed(device, tmp_path, count, longest):
+    """A network's own trial has only a few short texts, so it meets neither these slots nor these limits."""
+    network = build(tmp_path, attending(), MEAN_NORMALIZED | {"config.json": {}}, **FP16, max_tokens=longest)
+    random = np.random.default_rng(0)
+    lengths = [longest - 2, *random.integers(1, longest - 2, count)]
+    for _ in range(3):
+        texts = ["".join(random.choice(list("abcdef"), length)) for length in random.permutation(lengths)]
+        assert_as_alone(network, texts)
+    assert network.text_batching == "packed"
+
+
 @pytest.mark.parametrize("fault", ["missing", "attends to all texts", "ignores new offsets"])
 def test_packed_attention_that_fails_or_disagrees_is_not_used(simulated, tmp_path, fault):
     import torch
