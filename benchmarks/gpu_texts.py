@@ -89,7 +89,8 @@ def main() -> None:
 
     with (
         tempfile.TemporaryDirectory() as scratch,
-        rig.narrowcast(Path(scratch), engine.default_threads(), sees_gpus=True) as server,
+        (log := Path(scratch, "log")).open("wb") as logging,
+        rig.narrowcast(Path(scratch), engine.default_threads(), sees_gpus=True, log=logging) as server,
     ):
         with Client(server.url) as client:
             if not (gpu := client.backends()[0]).available:
@@ -108,6 +109,8 @@ def main() -> None:
         }
         for kind, lengths in WORDS.items():
             compare(ours, theirs, kind, made_up_texts(arguments.texts, *lengths), arguments.rounds)
+        print("\nThe server's log says how it joined the texts, and what failed:\n")
+        print(*(line for line in log.read_text().splitlines() if '"message":"request"' not in line), sep="\n")
 
 
 if __name__ == "__main__":

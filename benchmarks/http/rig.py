@@ -14,6 +14,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 import httpx
 import numpy as np
@@ -23,6 +24,7 @@ import psutil
 from onnx import TensorProto, helper, numpy_helper
 
 ROOT = Path(__file__).resolve().parents[2]
+Log = IO[bytes] | int
 
 
 @dataclass(frozen=True)
@@ -89,12 +91,12 @@ def protocol_body(feed: dict[str, np.ndarray]) -> str:
 
 
 @contextmanager
-def narrowcast(folder: Path, threads: int, *, sees_gpus: bool = False) -> Iterator[Running]:
+def narrowcast(
+    folder: Path, threads: int, *, sees_gpus: bool = False, log: Log = subprocess.DEVNULL
+) -> Iterator[Running]:
     port = _free_port()
     flags = [f"--port={port}", f"--data-dir={folder / 'data'}", f"--threads={threads}"]
-    with _serving(
-        [sys.executable, "-m", "service", "serve", *flags], port, ROOT, sees_gpus=sees_gpus
-    ) as running:
+    with _serving([sys.executable, "-m", "service", "serve", *flags], port, ROOT, sees_gpus, log) as running:
         yield running
 
 
@@ -173,12 +175,16 @@ def wrk(url: str, body: str, connections: int, seconds: int, folder: Path) -> Lo
 
 @contextmanager
 def _serving(
-    command: list[str], port: int, folder: Path, *, sees_gpus: bool = False, **environment: str
+    command: list[str],
+    port: int,
+    folder: Path,
+    sees_gpus: bool = False,
+    log: Log = subprocess.DEVNULL,
+    **environment: str,
 ) -> Iterator[Running]:
     hidden = {} if sees_gpus else {"CUDA_VISIBLE_DEVICES": ""}
     environment = os.environ | {"ORT_DISABLE_TELEMETRY": "1"} | hidden | environment
-    silent = subprocess.DEVNULL
-    process = psutil.Popen(command, cwd=folder, env=environment, stdout=silent, stderr=silent)
+    process = psutil.Popen(command, cwd=folder, env=environment, stdout=subprocess.DEVNULL, stderr=log)
     try:
         _wait_for(f"http://127.0.0.1:{port}/v2/health/ready")
         yield Running(f"http://127.0.0.1:{port}", process)

@@ -43,6 +43,7 @@ def test_the_benchmark_of_texts_reaches_the_gpu_from_its_server(device, tmp_path
         command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, text=True, check=True
     ).stdout
     assert "products are on GpuAcc in float16: 32 texts took" in report
+    assert "texts run packed on the GPU" in report
     cosines = [float(line.split("|")[-2]) for line in report.splitlines() if line.startswith("| Narrowcast")]
     assert len(cosines) == 8 and min(cosines) > 0.999
 
