@@ -94,6 +94,15 @@ def test_a_conv_agrees(shape, filters, attributes, product_isa):
     assert network.layers[0].kernel.startswith("conv_int8_")
 
 
+@pytest.mark.parametrize("shape", [(7, 7), (1, 13), (3, 25)])
+@pytest.mark.parametrize("attributes", [{"pads": [1, 0, 0, 2]}, {"pads": [1] * 4, "dilations": [1, 2]}])
+def test_windows_that_reach_into_the_padding_of_positive_images_agree(shape, attributes, product_isa):
+    """Their zero point is zero, so a kernel may leave those taps out."""
+    model, images = Model(), np.abs(normal(3, 8, *shape))
+    proto = model.build(model.Conv(model.input("x", ["n", 8, *shape]), normal(80, 8, 2, 3), **attributes))
+    assert_agrees(proto, [images], {"x": images}, share=0.1)
+
+
 def test_bytes_that_are_handed_on_are_those_of_separate_steps(product_isa):
     network = assert_agrees(blocks(), [IMAGES], MIXED, share=0.7)
     [stage] = network._plan._stages

@@ -26,6 +26,9 @@ struct ByteOutput {
     int64_t rows_per_image;
     uint8_t*
         misfits;  // One for each image. It is set if a value of that image, or of a neighbour, did not fit.
+    // So many of an image's first rows have only zeros in their first tap, and of its last in their last. It
+    // takes a zero point of zero.
+    int64_t top_rows = 0, bottom_rows = 0;
 };
 
 // Of values and zero. It is NaN if one of them is not finite.

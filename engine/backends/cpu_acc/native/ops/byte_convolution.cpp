@@ -119,9 +119,10 @@ class ByteWindows {
         if (lengths.data)
             product.block_lengths =
                 lengths.as<int32_t>() + (static_cast<const char*>(product.rows) - pixels_.data) / kByteBlock;
-        const ByteOutput only_floats{{}, nullptr, true, 1, nullptr};
+        const ByteOutput only_floats{{}, nullptr, true, pixels_per_image(), nullptr};
         if (has_conv_tiles(call_, epilogue))
-            return multiply_by_conv_tiles(call_, product, output ? *output : only_floats, rows);
+            return multiply_by_conv_tiles(call_, product,
+                                          with_margins(output ? *output : only_floats, product), rows);
         if (!output && product.sum_grids) output = &only_floats;
         if (output) {
             product.finish = call_.kernels.finish_as_bytes;
@@ -132,6 +133,14 @@ class ByteWindows {
     }
 
   private:
+    ByteOutput with_margins(ByteOutput output, const Product& product) const {
+        const WindowAxis& y = window_.y;
+        if (product.zero_point || product.taps < 2) return output;
+        if (!y.inside(y.source(0, 0))) output.top_rows = window_.x.out;
+        if (!y.inside(y.source(y.out - 1, y.kernel - 1))) output.bottom_rows = window_.x.out;
+        return output;
+    }
+
     // Laid out as the pixels are, with room to read a vector. Only those of these images are written.
     Tensor block_lengths(int64_t first, int64_t end) const {
         const int64_t blocks = window_.y.padded() * window_.x.padded() * 4 * window_.channels / kByteBlock;

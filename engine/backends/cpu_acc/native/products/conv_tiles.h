@@ -17,16 +17,22 @@ bool convolve_strip(const Product& product, const ByteOutput& output, int64_t fi
     constexpr int kFinishedRows = 2 * kTall;
     const auto finish = byte_finisher<Float32, kPanels>(product);
     const auto tall = WordTiles<Dot>::template sum<kTall, kPanels * kVectors>;
-    const auto lower = WordTiles<Dot>::template sum<kShort, kPanels * kVectors>;
+    const auto low = WordTiles<Dot>::template sum<kShort, kPanels * kVectors>;
     const int64_t tiles = (end_row - first_row + kTall - 1) / kTall;
     Tile tile;
     tile.first_row = first_row;
-    tile.panel = static_cast<const char*>(product.panels) + column / kPanelWidth * product.panel_bytes;
+    const char* panel = static_cast<const char*>(product.panels) + column / kPanelWidth * product.panel_bytes;
     tile.panel_stride = product.panel_bytes;
     // As in multiply_strip, the tiles share the job of fetching the next strip.
-    tile.ahead = reinterpret_cast<uintptr_t>(tile.panel) + kPanels * product.panel_bytes;
+    tile.ahead = reinterpret_cast<uintptr_t>(panel) + kPanels * product.panel_bytes;
     tile.pace = (256 + tiles - 1) / tiles;
     const int64_t share = kPanels * product.panel_bytes / tiles;
+
+    // Leaving out the padding spares an image of 7 x 7 pixels a fourteenth of its work.
+    Product upper = product, lower = product;
+    upper.taps = --lower.taps;
+    if (output.top_rows) ++upper.tap_offsets;
+    int64_t place = first_row % output.rows_per_image;
 
     alignas(64) float sums[kPanels * kSumsPerPanel];
     bool fitted = true;
@@ -34,7 +40,13 @@ bool convolve_strip(const Product& product, const ByteOutput& output, int64_t fi
         const int64_t rows = end_row - tile.first_row, height = rows > left * kShort ? kTall : kShort;
         tile.rows = rows < height ? rows : height;
         tile.sums = sums + summed * kPanelWidth;
-        (height == kTall ? tall : lower)(product, tile);
+        const bool is_top = place + tile.rows <= output.top_rows;
+        const int64_t after = output.rows_per_image - place;
+        const bool is_bottom = tile.rows <= after && after <= output.bottom_rows;
+        // What is then taken for the panel's header is multiplied by the zero point.
+        tile.panel = panel + (is_top ? Dot::words(product.depth) * Dot::kLineBytes : 0);
+        (height == kTall ? tall : low)(is_top ? upper : is_bottom ? lower : product, tile);
+        for (place += tile.rows; place >= output.rows_per_image;) place -= output.rows_per_image;
         tile.first_row += tile.rows;
         summed += tile.rows;
         if (left > 1 && summed + kTall <= kFinishedRows) continue;
