@@ -106,9 +106,9 @@ struct ProductKernel {
     // Optional. One of the four rows of Winograd's transformed 3x3 filters, as four float32 panels.
     void (*winograd_filters)(const char* panel, int64_t channels, int row, float* out) = nullptr;
 
-    // Optional, for int8 Conv: kConvTileColumns of a float32 product with one zero point, column scales, tap
-    // offsets and no function but Relu or Clip. Its `out` may be its residual. Returns whether the bytes, if
-    // any, fitted.
+    // Optional, for int8 Conv: whole panels, up to kConvTileColumns, of a float32 product with one zero
+    // point, column scales, tap offsets and no function but Relu or Clip. Its `out` may be its residual.
+    // Returns whether the bytes, if any, fitted.
     bool (*convolve)(const Product& product, const ByteOutput& output, int64_t first_row, int64_t end_row,
                      int64_t first_column) = nullptr;
 

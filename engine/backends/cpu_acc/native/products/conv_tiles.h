@@ -67,10 +67,47 @@ bool convolve(const Product& product, const ByteOutput& output, int64_t first_ro
     return strip(product, output, first_row, end_row, first_column);
 }
 
+// With fewer registers, the kernel's own tiles take the strip's panels in turn.
+[[maybe_unused]] bool convolve_by_panels(const Product& product, const ByteOutput& output, int64_t first_row,
+                                         int64_t end_row, int64_t column) {
+    constexpr int64_t kMostPanels = kConvTileColumns / kPanelWidth, kFinishedTiles = 4;
+    const int64_t left = (product.columns - column) / kPanelWidth,
+                  panels = left < kMostPanels ? left : kMostPanels;
+    const auto finish = panels == 1   ? byte_finisher<Float32, 1>(product)
+                        : panels == 2 ? byte_finisher<Float32, 2>(product)
+                        : panels == 3 ? byte_finisher<Float32, 3>(product)
+                                      : byte_finisher<Float32, 4>(product);
+    const TileSet& set = product.kernel->tiles[0];
+    const int64_t tiles = (end_row - first_row + set.tallest - 1) / set.tallest,
+                  batch = kFinishedTiles * set.tallest;
+    const char* strip = static_cast<const char*>(product.panels) + column / kPanelWidth * product.panel_bytes;
+    Tile tile;
+    tile.ahead = reinterpret_cast<uintptr_t>(strip) + panels * product.panel_bytes;
+    tile.pace = (256 + tiles - 1) / tiles;
+
+    alignas(64) float sums[kMostPanels * kSumsPerPanel];
+    bool fitted = true;
+    for (int64_t first = first_row; first < end_row; first += batch) {
+        const int64_t rows = end_row - first < batch ? end_row - first : batch;
+        for (int64_t panel = 0; panel < panels; ++panel)
+            for (int64_t row = 0; row < rows; row += set.tallest, tile.ahead += product.panel_bytes / tiles) {
+                tile.first_row = first + row;
+                tile.rows = rows - row < set.tallest ? rows - row : set.tallest;
+                tile.panel = strip + panel * product.panel_bytes;
+                tile.sums = sums + panel * kSumsPerPanel + row * kPanelWidth;
+                set.by_rows[tile.rows](product, tile);
+            }
+        fitted &= finish(product, output, first, rows, column, sums);
+    }
+    return fitted;
+}
+
 template <class Dot>
 constexpr ProductKernel with_conv_tiles(ProductKernel kernel) {
 #if defined(__AVX512F__) || defined(NARROWCAST_EMULATE)
     kernel.convolve = convolve<Dot>;
+#elif defined(__AVX2__)
+    kernel.convolve = convolve_by_panels;
 #endif
     return kernel;
 }

@@ -156,6 +156,7 @@ constexpr ProductKernel kShortSums = {
     .measure_blocks = ShortSums::measure,
     .tiles = {tiles<ShortSums, 1, 1, 2, 3, 4, 5>()},
     .multiply_panel = ShortPanel::multiply,
+    .convolve = convolve_by_panels,
 };
 
 }  // namespace
