@@ -94,7 +94,7 @@ RESIZINGS = {
 def reading_its_own_size(resize):
     model = Model()
     resized = resize(model, model.Conv(model.input("x", [1, 3, 10, 10]), normal(4, 3, 1, 1)))
-    count = model.Cast(model.Size(resized), to=1)  # CpuAcc has these, whether or not they are folded.
+    count = model.Cast(model.ReduceProd(model.Shape(resized)), to=1)
     return model.build(model.Add(resized, model.Expand(count, model.Shape(resized))))
 
 
@@ -109,6 +109,14 @@ def test_a_size_that_the_run_could_contradict_is_not_folded(kind):
 def test_a_size_that_is_certain_is_folded():
     network = optimize(reading_its_own_size(lambda model, x: model.Resize(x, "", np.float32([1, 1, 2, 0.5]))))
     assert "Shape" not in [layer.op for layer in network.layers]
+
+
+def test_a_run_that_was_cancelled_does_not_keep_a_later_build_from_folding():
+    proto = reading_its_own_size(lambda model, x: x)
+    network = optimize(proto, Options(backends=["CpuRef"]))
+    network.execute({"x": normal(1, 3, 10, 10)}, control=(control := engine.RunControl()))
+    control.cancel()
+    assert "ReduceProd" not in [layer.op for layer in optimize(proto, Options(backends=["CpuAcc"])).layers]
 
 
 @pytest.mark.parametrize("guard", [True, False])

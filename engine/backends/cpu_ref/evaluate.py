@@ -70,7 +70,6 @@ class Interpreter:
     def __call__(self, inputs: Sequence[Any], run: Run) -> list[Any]:
         graph = self._graph
         values = dict(zip((info.name for info in graph.inputs), inputs, strict=True))
-        current_control.set(run.control)
         for layer, first in zip(graph.layers, self._operators, strict=True):
             operator = self._drawing_anew(layer, run) or first
             arguments = [values.get(name, graph.constants.get(name)) for name in layer.inputs]
@@ -113,6 +112,7 @@ def _run_checked(layer: Layer, operator: Operator, arguments: Sequence[Any], run
         raise TooLarge(f'layer "{layer.name}": the run needs {size:.0f} bytes, over its limit of {limit}.')
     if limit and layer.kind == "StringConcat":
         check_text(layer.name, _broadcast(arguments), limit)
+    earlier = current_control.set(run.control)
     try:
         outputs, overflowed = run_layer(layer, operator, arguments)
     except (Cancelled, MemoryError):
@@ -121,6 +121,8 @@ def _run_checked(layer: Layer, operator: Operator, arguments: Sequence[Any], run
         if run.control:
             run.control.raise_if_cancelled()
         raise InvalidInput(f'layer "{layer.name}": {error.__cause__ or error}') from error
+    finally:
+        current_control.reset(earlier)
     if limit:
         check_text(layer.name, outputs, limit)
     if overflowed:
