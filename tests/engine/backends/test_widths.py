@@ -35,6 +35,17 @@ def test_a_small_cpu_and_a_long_run_never_try_fewer(threads, work_ms):
     assert set(widths_of(50, threads, work_ms)) == {threads}
 
 
+@pytest.mark.parametrize("threads", [2, 3, 16])
+@pytest.mark.parametrize(("work_us", "is_alone"), [(40, True), (90, False)])
+def test_a_brief_run_takes_one_thread_if_a_second_does_not_pay(threads, work_us, is_alone):
+    widths, chosen = _native.Widths(), []
+    for _ in range(1000):
+        chosen.append(width := widths.choose(threads, 100, 1))
+        widths.learn(threads, 100, width, (work_us / min(width, 2) + 25 * (width > 1)) / 1e6)
+    assert np.mean([(width == 1) == is_alone for width in chosen[50:]]) > 0.98
+    assert widths_of(300, threads, 40, widths).count(1) <= 1  # Once its runs are long.
+
+
 def test_each_size_has_its_own_width_and_a_misleading_spell_is_forgotten():
     widths = _native.Widths()
     assert widths_of(50, 16, 0.2, widths)[-1] == 2

@@ -13,8 +13,9 @@ constexpr int kNarrowest = 2;
 constexpr int kRunsTimed = 4, kRunsOfRest = 256;
 // Threads that gain little are better left to other runs.
 constexpr double kNarrowerMayTake = 1.05, kWiderMustTake = 0.85;
-// A briefer run shares no loop. A longer one has loops enough for all, and a trial of it would cost much.
-constexpr double kBriefestSeconds = 100e-6, kLongestSeconds = 20e-3;
+// Only a briefer run may be best on one thread. A longer one has loops enough for all, and a trial of it
+// would cost much.
+constexpr double kBriefSeconds = 100e-6, kLongestSeconds = 20e-3;
 
 // A forked child has none of its parent's runs.
 std::atomic<int> runs_going = (pthread_atfork(nullptr, nullptr, [] { runs_going = 0; }), 0);
@@ -29,7 +30,7 @@ int class_of(int64_t size) { return int(4 * std::log2(double(size + 1))); }
 int Widths::Search::next_halvings() const { return runs < kRunsTimed ? halvings : halvings + direction; }
 
 int Widths::choose(int threads, int64_t size, int runs) {
-    if (!has_choice(threads)) return threads;
+    if (threads == 1) return 1;
     const std::lock_guard lock(mutex_);
     int width = threads >> by_size_[class_of(size)].next_halvings();
     while (width * runs > threads && has_choice(width)) width /= 2;
@@ -40,8 +41,17 @@ void Widths::learn(int threads, int64_t size, int width, double seconds) {
     const std::lock_guard lock(mutex_);
     Search& search = by_size_[class_of(size)];
     if (width != threads >> search.next_halvings()) return;
-    const bool is_worth_a_trial = seconds > kBriefestSeconds && seconds < kLongestSeconds;
-    if (search.runs == 0 && search.halvings == 0 && !is_worth_a_trial) return;
+    const auto can_go = [&](int direction) {
+        const int present = threads >> search.halvings;
+        return direction > 0 ? has_choice(present) || (present > 1 && seconds < kBriefSeconds)
+                             : search.halvings > 0;
+    };
+    if (search.runs == 0 && search.halvings == 0 && !(can_go(1) && seconds < kLongestSeconds)) return;
+    // Runs of one size can differ in length, as a Loop's do. A long one must not sit out the rest alone.
+    if (threads >> search.halvings == 1 && seconds > 4 * kBriefSeconds) {
+        search = {.halvings = search.halvings - 1, .direction = search.halvings > 1 ? -1 : 1};
+        return;
+    }
     const int run = search.runs++;
     if (run < 0) return;
     double& best = search.best[run / kRunsTimed];
@@ -52,9 +62,6 @@ void Widths::learn(int threads, int64_t size, int width, double seconds) {
     const bool moves =
         search.best[1] < search.best[0] * (search.direction > 0 ? kNarrowerMayTake : kWiderMustTake);
     if (moves) search.halvings += search.direction;
-    const auto can_go = [&](int direction) {
-        return direction > 0 ? has_choice(threads >> search.halvings) : search.halvings > 0;
-    };
     const bool goes_on = moves && can_go(search.direction);
     if (!goes_on && can_go(-search.direction)) search.direction = -search.direction;
     search.runs = goes_on ? 0 : -kRunsOfRest;
@@ -74,7 +81,7 @@ Team::Team(int threads, Widths& widths, int64_t size)
 Team::~Team() { --runs_going; }
 
 void Team::succeeded() const {
-    if (!has_choice(threads_) || runs_ > 1 || runs_going > 1) return;
+    if (threads_ == 1 || runs_ > 1 || runs_going > 1) return;
     const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start_;
     widths_.learn(threads_, size_, pool_.threads(), elapsed.count());
 }

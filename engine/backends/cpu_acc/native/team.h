@@ -12,8 +12,9 @@ namespace narrowcast {
 // Learns how many threads pay for one program's runs of each size. Past some number, handing out a small loop
 // and moving its data between caches cost more than the loop, and that number differs from CPU to CPU.
 //
-// The widths are `threads`, half of that and so on, down to two. A few runs are timed at the present width
-// and a few at a neighbour. If the neighbour wins, the next is tried. If not, a long rest follows.
+// The widths are `threads`, half of that and so on, down to two, or to one for a brief run. A few runs are
+// timed at the present width and a few at a neighbour. If the neighbour wins, the next is tried. If not, a
+// long rest follows.
 class Widths {
   public:
     // `runs` is how many the process has going, with this one. They share the threads evenly.
