@@ -2,6 +2,7 @@
 //
 // The wide images between those three are the largest of a mobile network. When they run together, each
 // thread holds only the few lines that a window spans, and those stay in its cache.
+#include <bit>
 #include <cmath>
 #include <optional>
 
@@ -75,10 +76,10 @@ bool finish_dense(const Kernels& kernels, Product product, float* sums, int64_t 
     return overflowed;
 }
 
-// A line's bounds do all of the product's work, if there is no more to it than clamping.
+// A line's bounds do all of the product's work but rounding, if there is no more to it than clamping.
 bool takes_over(DepthwiseLine& line, const Product& product) {
     const auto [kind, alpha, beta, gates] = product.activation;
-    if (product.dtype != DType::Float32 || product.residual || gates) return false;
+    if (product.residual || gates) return false;
     if (kind == Unary::Relu) line.floor = 0;
     if (kind == Unary::Clip) line.floor = alpha, line.ceiling = beta;
     return kind == Unary::Identity || kind == Unary::Relu || kind == Unary::Clip;
@@ -127,23 +128,25 @@ void convolve_by_lines(Call* before, Call& call, Call* after, const Window& wind
                           .bias = own.bias};
     const bool only_clamps = takes_over(pattern, own);
 
-    // Each thread keeps a ring of input lines, and a note of which each is.
+    // Each thread keeps a ring of input lines, and a note of which each is. A power of two spares dividing.
     const bool in_place = !before && DataReader(call, data).is_needless();
-    const int64_t ring = in_place ? 0 : std::min(y.reach(), y.in),
+    const int64_t ring = in_place ? 0 : std::bit_ceil(uint64_t(std::min(y.reach(), y.in))),
                   slot = round_up(input_pixels * channels, 16);
     const int64_t line_size = round_up(pixels * channels, 16);
     const Tensor floats = call.scratch_per_thread(volume({ring, slot}) + (1 + projected_lines) * line_size);
     const Tensor notes = call.scratch_per_thread(2 * (ring + y.kernel));
     std::fill_n(notes.as<int64_t>(), notes.size() / 2, -1);
 
-    const auto input_line = [&](int64_t line, int64_t left, int64_t count, int thread) -> const float* {
+    // `place` is the line's in the ring.
+    const auto input_line = [&](int64_t line, int64_t place, int64_t left, int64_t count,
+                                int thread) -> const float* {
         const int64_t pixel = line * x.in + left;
         if (in_place) return data.as<float>() + pixel * channels;
-        const int64_t offset = thread * floats.shape[1] + line % ring * slot;
+        const int64_t offset = thread * floats.shape[1] + place * slot;
         float* held = floats.as<float>() + offset;
         // Two stretches may start at one pixel, but not also end at one.
         const int64_t note = pixel * (input_pixels + 1) + count;
-        if (std::exchange(reinterpret_cast<int64_t*>(row_of(notes, thread))[line % ring], note) == note)
+        if (std::exchange(reinterpret_cast<int64_t*>(row_of(notes, thread))[place], note) == note)
             return held;
         if (!expansion) return DataReader(call, data)(pixel * channels, count * channels, held), held;
         expansion->multiply(into_floats(expansion->product(), held), data, pixel * data.shape[1], count,
@@ -163,15 +166,23 @@ void convolve_by_lines(Call* before, Call& call, Call* after, const Window& wind
             std::clamp(x.source(first_pixel + line.pixels - 1, x.kernel - 1) + 1, left, x.in) - left;
         line.left = x.source(first_pixel, 0) - left;
         auto* lines = reinterpret_cast<const float**>(row_of(notes, thread)) + ring;
-        for (int64_t tap = 0; tap < y.kernel; ++tap)
-            lines[tap] = y.inside(y.source(row, tap))
-                             ? input_line(image * y.in + y.source(row, tap), left, line.input_pixels, thread)
-                             : nullptr;
+        for (int64_t tap = 0; tap < y.kernel; ++tap) {
+            const int64_t source = y.source(row, tap);
+            lines[tap] = y.inside(source) ? input_line(image * y.in + source, source & (ring - 1), left,
+                                                       line.input_pixels, thread)
+                                          : nullptr;
+        }
         line.lines = lines;
-        line.out = only_clamps ? static_cast<float*>(part.out) : row_of(floats, thread) + ring * slot;
+        const bool is_direct = only_clamps && (part.widens || part.dtype == DType::Float32);
+        line.out = is_direct ? static_cast<float*>(part.out) : row_of(floats, thread) + ring * slot;
         call.kernels.depthwise(line);
+        const int64_t count = line.pixels * channels;
         if (!only_clamps)
-            call.note_overflow(finish_dense(call.kernels, part, line.out, line.pixels * channels));
+            call.note_overflow(finish_dense(call.kernels, part, line.out, count));
+        else if (!is_direct)
+            call.note_overflow(call.kernels.narrow(part.dtype, line.out, part.out, count));
+        else if (part.widens)
+            call.note_overflow(call.kernels.round(part.dtype, line.out, line.out, count));
     };
 
     // Sharing pays sooner than its sums suggest: the step before has left each thread's lines in its cache.
@@ -185,11 +196,11 @@ void convolve_by_lines(Call* before, Call& call, Call* after, const Window& wind
         for (int64_t top = task % bands * y.out / bands; top < bottom; top += projected_lines) {
             const int64_t pixel = (image * y.out + top) * x.out + first_pixel,
                           lines = std::min(projected_lines, bottom - top);
-            for (int64_t line = 0; line < lines; ++line)
-                output_line(image, first_pixel, top + line,
-                            after ? into_floats(own, floats.as<float>() + kept + line * width * channels)
-                                  : from_row(own, pixel),
-                            thread);
+            Product part = after ? into_floats(own, floats.as<float>() + kept) : from_row(own, pixel);
+            for (int64_t line = 0; line < lines; ++line) {
+                output_line(image, first_pixel, top + line, part, thread);
+                part.out = static_cast<float*>(part.out) + (after ? width * channels : 0);
+            }
             if (after)
                 projection->multiply(from_row(projection->product(), pixel), floats, kept, lines * width,
                                      thread);

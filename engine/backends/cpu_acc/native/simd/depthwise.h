@@ -79,6 +79,8 @@ void depthwise_tiles(const DepthwiseLine& given) {
 
 template <int kWidth, int kStride, Groups kGroups = Groups::None>
 void depthwise_sliding(const DepthwiseLine& line) {
+    if constexpr (kWidth == 3 && kStride == 1 && kGroups == Groups::None)
+        if (line.pixels <= 5) return depthwise_tiles<5, kWidth, kStride, kGroups>(line);
     // Images are mostly a power of two wide, or seven times one.
     const bool sevens = (line.pixels + 6) / 7 * 7 < (line.pixels + 7) / 8 * 8;
     (sevens ? depthwise_tiles<7, kWidth, kStride, kGroups>
