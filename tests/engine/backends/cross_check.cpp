@@ -73,10 +73,18 @@ constexpr void (*kSlips[])(ProductKernel&) = {
         };
     },
     [](ProductKernel& kernel) {
+        if (!kernel.winograd_tile) return;
+        kernel.winograd_tile = [](const WinogradTile& tile) {
+            sound.winograd_tile(tile);
+            tile.sums[5 * tile.sums_plane] += tile.row == 3;
+        };
+    },
+    [](ProductKernel& kernel) {
         if (!kernel.winograd_filters) return;
-        kernel.winograd_filters = [](const char* panel, int64_t channels, int row, float* out) {
-            sound.winograd_filters(panel, channels, row, out);
-            out[4 * channels * kPanelWidth - 1] += row == 2;
+        kernel.winograd_filters = [](int side, const char* panel, int64_t channels, int row, float* out,
+                                     int64_t stride) {
+            sound.winograd_filters(side, panel, channels, row, out, stride);
+            out[(side + 2) * channels * kPanelWidth - 1] += row == 2;
         };
     },
     [](ProductKernel& kernel) {
@@ -95,10 +103,10 @@ bool notices_each_slip(const ProductKernel& kernel, const auto& check) {
     return std::ranges::all_of(kSlips, [&](auto slip) {
         ProductKernel broken = kernel;
         slip(broken);
-        const bool applies = broken.tiles[0].by_rows[2] != kernel.tiles[0].by_rows[2] ||
-                             broken.widen_panel != kernel.widen_panel ||
-                             broken.winograd_filters != kernel.winograd_filters ||
-                             broken.convolve != kernel.convolve;
+        const bool applies =
+            broken.tiles[0].by_rows[2] != kernel.tiles[0].by_rows[2] ||
+            broken.widen_panel != kernel.widen_panel || broken.winograd_filters != kernel.winograd_filters ||
+            broken.winograd_tile != kernel.winograd_tile || broken.convolve != kernel.convolve;
         return !applies || !check(broken);
     });
 }

@@ -65,6 +65,55 @@ def test_the_special_convolutions(product_isa, precision, image, filters, settin
     assert distance(actual, expected) < 1e-6
 
 
+def padded_3x3(data, filters):
+    model = Model()
+    result = model.Conv(
+        model.given(data), normal(filters, data.shape[1], 3, 3), normal(filters), pads=[1] * 4
+    )
+    return model.build(result), model.feed
+
+
+@pytest.mark.parametrize(
+    ("image", "filters"),
+    [
+        ((2, 37, 7, 8), 41),
+        ((1, 130, 14, 14), 50),
+        ((3, 16, 9, 15), 16),
+        ((2, 70, 29, 27), 100),
+        ((1, 16, 6, 211), 17),
+    ],
+)
+def test_large_winograd_patches_err_by_less_than_their_rounding(product_isa, image, filters):
+    proto, feed = padded_3x3(normal(*image), filters)
+    actual, expected = (
+        only(optimize(proto, literal(**FP16, backends=[name])).run(feed)) for name in ("CpuAcc", "CpuRef")
+    )
+    np.testing.assert_allclose(actual, expected, rtol=2**-10, atol=2e-5 * np.abs(expected).max())
+    assert np.mean(actual == expected) > 0.95
+
+
+@pytest.mark.parametrize("precision", [{}, FP16])
+@pytest.mark.parametrize("side", [7, 14, 28])
+def test_an_image_has_the_same_bits_in_any_batch_and_on_any_threads(precision, side):
+    model, images = Model(), normal(5, 64, side, side)
+    wide = model.Conv(model.input("x", ["n", 64, side, side]), normal(272, 64, 1, 1))
+    proto = model.build(model.Conv(wide, normal(300, 272, 3, 3) / 50, pads=[1] * 4))
+    expected = only(optimize(proto, literal(**precision, **ON_ACC), threads=1).run({"x": images}))
+    for threads in (2, 7, 16):
+        network = optimize(proto, literal(**precision, **ON_ACC), threads=threads)
+        for count in (1, 2, 5):
+            np.testing.assert_array_equal(only(network.run({"x": images[:count]})), expected[:count])
+
+
+@pytest.mark.parametrize("side", [7, 17])
+def test_an_infinity_in_a_large_winograd_patch_reaches_only_its_own_windows(side):
+    data = normal(1, 20, side, side)
+    data[0, 3, 4, 5] = np.inf
+    proto, feed = padded_3x3(data, 24)
+    actual = only(optimize(proto, literal(**FP16, **ON_ACC)).run(feed))
+    np.testing.assert_allclose(actual, only(onnx_runtime(proto, feed)), rtol=0.01, atol=0.05)
+
+
 @LAYOUTS
 @pytest.mark.parametrize("coordinates", ["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"])
 @pytest.mark.parametrize("rounding", ["linear", "round_prefer_floor", "round_prefer_ceil", "floor", "ceil"])

@@ -217,12 +217,12 @@ struct Kernels {
     bool (*finish)(const Product& product, int64_t first_row, int64_t rows, int64_t first_column,
                    float* sums);
     void (*depthwise)(const DepthwiseLine& line);
-    // Transforms a row of patches, each 4x4 pixels of the four lines, into consecutive entries of each plane.
-    void (*winograd_input)(const float* const lines[4], int64_t patches, int64_t channels, float* out,
+    // Transforms a row of patches, each from `side` + 2 lines, into consecutive entries of each plane.
+    void (*winograd_input)(int side, const float* const* lines, int64_t patches, int64_t channels, float* out,
                            int64_t plane);
-    // A row of patches, from a panel's 16 planes of sums to two lines of pixels. False if one may not be
-    // finite.
-    bool (*winograd_output)(const float* sums, int64_t plane, int64_t patches, float* upper, float* lower);
+    // A row of patches, from a panel's planes of sums to `side` lines of kMostFinishedRows pixels. False if
+    // one may not be finite.
+    bool (*winograd_output)(int side, const float* sums, int64_t plane, int64_t patches, float* out);
     // For int8 Conv; see byte_coding.h. This one reports whether every value fitted.
     bool (*to_bytes)(const float* in, const ByteCoding& coding, uint8_t* out, int64_t count);
     Extent (*extent)(const float* in, const float* multipliers, int64_t count);

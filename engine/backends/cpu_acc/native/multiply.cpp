@@ -60,6 +60,23 @@ void pack_weights(const ProductKernel& kernel, const Weights& weights, void* pan
     }
 }
 
+Sharing share_evenly(const ProductKernel& kernel, int64_t rows, int64_t columns, int64_t most_rows,
+                     int threads, double panel_cost, double row_cost) {
+    const int64_t panels = divide_up(columns, kPanelWidth), strips = strips_of(kernel, columns).count();
+    Sharing best{};
+    double least = 0;
+    for (int64_t sharers = 1; sharers <= std::min<int64_t>(threads, panels); ++sharers) {
+        const int64_t blocks = std::min(rows, round_up(divide_up(rows, most_rows), threads / sharers));
+        const double height = double(divide_up(rows, blocks)), width = double(divide_up(panels, sharers));
+        const double cost = double(divide_up(blocks, threads / sharers)) *
+                            (width * (height + panel_cost) + row_cost * height);
+        if (sharers > 1 && cost >= least) continue;
+        least = cost;
+        best = {blocks, sharers, std::min(round_up(strips, sharers), panels)};
+    }
+    return best;
+}
+
 bool multiply_strip(const Kernels& kernels, const Product& product, int64_t first_row, int64_t end_row,
                     int64_t first_panel, int64_t panels) {
     if (first_row == end_row) return false;

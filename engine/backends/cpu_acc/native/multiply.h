@@ -43,6 +43,16 @@ inline EvenParts strips_of(const ProductKernel& kernel, int64_t columns) {
     return {(columns + kPanelWidth - 1) / kPanelWidth, widest};
 }
 
+// How threads share rows times panels: the rows in `blocks`, and the strips of each block between `sharers`.
+struct Sharing {
+    int64_t blocks, sharers, strips;
+};
+
+// The one whose busiest thread has the least to do. Each block pays for taking in a panel as for
+// `panel_cost` more rows, and each sharer for taking in a row as for `row_cost` more panels.
+Sharing share_evenly(const ProductKernel& kernel, int64_t rows, int64_t columns, int64_t most_rows,
+                     int threads, double panel_cost, double row_cost);
+
 // Writes the outputs of some rows and one strip. Reports whether a finite value became infinite.
 bool multiply_strip(const Kernels& kernels, const Product& product, int64_t first_row, int64_t end_row,
                     int64_t first_panel, int64_t panels);

@@ -49,6 +49,22 @@ struct TileSet {
     void (*by_rows[kMostTileRows + 1])(const Product& product, const Tile& tile) = {};
 };
 
+constexpr int kWinogradTilePatches = 4;
+
+// Those patches times one row of a panel's transformed filters. Strides are in floats, between the row's six
+// planes.
+struct WinogradTile {
+    const char* panel;
+    int64_t channels;
+    int row;
+    const float* inputs;  // [plane, patch, channel]
+    int64_t input_plane;
+    float* sums;  // [plane, patch, column]
+    int64_t sums_plane;
+    uintptr_t ahead = 0;  // Where to prefetch, at `pace` bytes for each channel.
+    int64_t pace = 0;
+};
+
 // A row to be quantized.
 struct FloatRow {
     const float* values;
@@ -103,8 +119,12 @@ struct ProductKernel {
     // Optional. One column's weights in float32, so that a table can share the panels of a product.
     void (*read_column)(const char* panel, int64_t depth, int column, float* out) = nullptr;
 
-    // Optional. One of the four rows of Winograd's transformed 3x3 filters, as four float32 panels.
-    void (*winograd_filters)(const char* panel, int64_t channels, int row, float* out) = nullptr;
+    // Optional. One of the `side` + 2 rows of Winograd's transformed 3x3 filters, as that many float32
+    // panels.
+    void (*winograd_filters)(int side, const char* panel, int64_t channels, int row, float* out,
+                             int64_t stride) = nullptr;
+    // Optional, for so few patches of side 4 that storing those panels would cost more than multiplying them.
+    void (*winograd_tile)(const WinogradTile& tile) = nullptr;
 
     // Optional, for int8 Conv: whole panels, up to kConvTileColumns, of a float32 product with one zero
     // point, column scales, tap offsets and no function but Relu or Clip. Its `out` may be its residual.

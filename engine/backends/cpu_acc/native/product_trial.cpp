@@ -155,17 +155,35 @@ class Trial {
     }
 
     // The first panel, taken as 3x3 filters.
-    bool transforms_filters() const {
-        constexpr int kChannels = 2, kLines = 4 * kChannels;
-        constexpr float kG[4][3] = {{1, 0, 0}, {1, 1, 1}, {1, -1, 1}, {0, 0, 1}};
-        for (int row = 0; row < 4; ++row) {
-            float out[kLines][kPanelWidth] = {};
-            product_.kernel->winograd_filters(panels_[0].bytes, kChannels, row, out[0]);
-            for (int line = 0; line < kLines; ++line)
+    bool transforms_filters(int side) const {
+        constexpr int kChannels = 2;
+        constexpr float kG[6][3] = {{1, 0, 0}, {1, 1, 1}, {1, -1, 1}, {1, 2, 4}, {1, -2, 4}, {0, 0, 1}};
+        const auto g = [&](int row) { return kG[row > side ? 5 : row]; };
+        for (int row = 0; row < side + 2; ++row) {
+            float out[6 * kChannels][kPanelWidth] = {};
+            product_.kernel->winograd_filters(side, panels_[0].bytes, kChannels, row, out[0],
+                                              kChannels * kPanelWidth);
+            if (side == 4 && product_.kernel->winograd_tile) {
+                float inputs[6][kWinogradTilePatches][kChannels],
+                    sums[6][kWinogradTilePatches][kPanelWidth] = {};
+                for (int i = 0; i < 6 * kWinogradTilePatches * kChannels; ++i)
+                    inputs[i % 6][i / 6 / kChannels][i / 6 % kChannels] = float(i % 7 - 3);
+                product_.kernel->winograd_tile({panels_[0].bytes, kChannels, row, inputs[0][0],
+                                                kWinogradTilePatches * kChannels, sums[0][0],
+                                                kWinogradTilePatches * kPanelWidth});
+                for (int plane = 0; plane < 6; ++plane)
+                    for (int patch = 0; patch < kWinogradTilePatches; ++patch)
+                        for (int column = 0; column < kPanelWidth; ++column)
+                            if (sums[plane][patch][column] !=
+                                inputs[plane][patch][0] * out[kChannels * plane][column] +
+                                    inputs[plane][patch][1] * out[kChannels * plane + 1][column])
+                                return false;
+            }
+            for (int line = 0; line < (side + 2) * kChannels; ++line)
                 for (int column = 0; column < kPanelWidth; ++column) {
                     for (int tap = 0; tap < 9; ++tap)
                         out[line][column] -=
-                            kG[row][tap / 3] * kG[line / kChannels][tap % 3] *
+                            g(row)[tap / 3] * g(line / kChannels)[tap % 3] *
                             weights_[(tap * kChannels + line % kChannels) * columns_ + column];
                     if (out[line][column] != 0) return false;
                 }
@@ -279,7 +297,8 @@ bool multiplies_windows(const Kernels& kernels, const ProductKernel& kernel) {
     for (int64_t columns = kPanelWidth; kernel.convolve && columns <= kConvTileColumns;
          columns += kPanelWidth)
         if (!trial.convolves(sums, kRows, columns) || !trial.convolves(sums, 3, columns)) return false;
-    return trial.gives(sums, kRows, kPanelWidth) && (!kernel.winograd_filters || trial.transforms_filters());
+    return trial.gives(sums, kRows, kPanelWidth) &&
+           (!kernel.winograd_filters || (trial.transforms_filters(2) && trial.transforms_filters(4)));
 }
 
 // A kernel that loads many rows at once has other ways for those that are evenly spaced, and for long taps.

@@ -69,14 +69,15 @@ void exercise_rows(const Kernels& kernels, Floats& results) {
 
 void exercise_windows(const Kernels& kernels, Floats& results) {
     constexpr int64_t kChannels = 22;
-    const Floats values = pattern(32 * kPanelWidth);
-    Floats planes(16 * kChannels), pixels(4 * kPanelWidth);
-    const float* lines[] = {&values[0], &values[90], &values[180], &values[270]};
-    kernels.winograd_input(lines, 1, kChannels, planes.data(), kChannels);
-    results.push_back(
-        kernels.winograd_output(values.data(), kPanelWidth, 1, pixels.data(), &pixels[2 * kPanelWidth]));
-    append(results, planes);
-    append(results, pixels);
+    const Floats values = pattern(48 * kPanelWidth);
+    const float* lines[] = {&values[0], &values[90], &values[180], &values[270], &values[360], &values[450]};
+    for (const int side : {2, 4}) {
+        Floats planes(36 * kChannels), pixels(side * kMostFinishedRows * kPanelWidth);
+        kernels.winograd_input(side, lines, 1, kChannels, planes.data(), kChannels);
+        results.push_back(kernels.winograd_output(side, values.data(), kPanelWidth, 1, pixels.data()));
+        append(results, planes);
+        append(results, pixels);
+    }
 
     const Floats image = pattern(1024);
     const float* rows[] = {&image[0], nullptr, &image[200]};

@@ -141,8 +141,8 @@ void convolution(Call& call) {
     Epilogue epilogue(call, window.output_shape(columns), columns, true);
     if (window.y.kernel * window.x.kernel == 1 && !window.is_padded() && !call.has("group"))
         convolve_pointwise(call, window, epilogue);
-    else if (suits_winograd(call, window))
-        convolve_by_winograd(call, window, epilogue);
+    else if (const int side = winograd_side(call, window, epilogue))
+        convolve_by_winograd(call, window, epilogue, side);
     else
         convolve_directly(call, window, epilogue);
     epilogue.publish();

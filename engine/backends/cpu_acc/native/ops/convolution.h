@@ -34,8 +34,9 @@ class WindowRepair {
     int64_t row_depth_, spread_, filters_, across_;
 };
 
-// Decided by one image's size, so that an answer depends on neither the batch nor the threads.
-bool suits_winograd(const Call& call, const Window& window);
-void convolve_by_winograd(Call& call, Window window, const Epilogue& epilogue);
+// The side of its patches, or 0 if Winograd's method does not suit. Decided by one image's size, so that an
+// answer depends on neither the batch nor the threads.
+int winograd_side(const Call& call, const Window& window, const Epilogue& epilogue);
+void convolve_by_winograd(Call& call, Window window, const Epilogue& epilogue, int side);
 
 }  // namespace narrowcast

@@ -52,12 +52,22 @@ class Blocking {
         const int64_t row_bytes = std::max<int64_t>(product.kernel->row_bytes(product.depth), 1);
         const int64_t fitting = std::clamp<int64_t>(second_level_cache() / 2 / row_bytes, 64, 192);
         const TileSet& tiles = product.kernel->tiles[strips_.size(0) - 1];
+        const bool has_rows_for_all = rows >= std::max(16, 2 * tiles.tallest) * call.threads();
+        // Many threads get few tasks each, and would wait for whoever has one more.
+        if (call.threads() > 4 && !has_rows_for_all && rows > tiles.tallest && groups == 1 &&
+            tiles.row_multiple == 1) {
+            const Sharing even =
+                share_evenly(*product.kernel, rows, product.columns, fitting, call.threads(), 8, 0.25);
+            block_ = divide_up(rows, even.blocks);
+            across_ = even.strips;
+            shared_panels_ = divide_up(product.columns, kPanelWidth);
+            return;
+        }
         const int64_t to_share =
             std::min(divide_up(4 * call.threads(), across_), divide_up(rows, tiles.tallest));
         int64_t blocks = std::max(divide_up(rows, fitting), to_share);
         // With enough rows, each thread takes its own: it then reads what it wrote, not another's cache.
-        if (rows >= std::max(16, 2 * tiles.tallest) * call.threads())
-            blocks = round_up(blocks, call.threads());
+        if (has_rows_for_all) blocks = round_up(blocks, call.threads());
         block_ = round_up(divide_up(rows, blocks), tiles.row_multiple);
     }
 
@@ -69,9 +79,13 @@ class Blocking {
     void run(const Body& body) const {
         call_.parallel(blocks() * across_, cost_, [&](int64_t task, int thread) {
             const int64_t block = quotient(task, across_), rest = task - block * across_;
+            const int64_t first = block * block_, end = std::min(rows_, first + block_);
+            if (shared_panels_) {  // The narrower strips lie among the wider, so that all shares are alike.
+                const int64_t panel = rest * shared_panels_ / across_;
+                return body(first, end, 0, panel, (rest + 1) * shared_panels_ / across_ - panel, thread);
+            }
             const int64_t group = quotient(rest, strips_.count()), strip = rest - group * strips_.count();
-            body(block * block_, std::min(rows_, (block + 1) * block_), group, strips_.start(strip),
-                 strips_.size(strip), thread);
+            body(first, end, group, strips_.start(strip), strips_.size(strip), thread);
         });
     }
 
@@ -81,7 +95,7 @@ class Blocking {
 
     const Call& call_;
     EvenParts strips_;
-    int64_t rows_, across_, block_ = 1;
+    int64_t rows_, across_, block_ = 1, shared_panels_ = 0;
     double cost_;
 };
 

@@ -51,30 +51,81 @@ struct WideningBFloat16 : Widening<BFloat16> {
     }
 };
 
-// One row of G g G' for each 3x3 filter g, where G = [1 0 0; 1 1 1; 1 -1 1; 0 0 1]. Winograd's own G halves
-// the middle rows, which `winograd_output` makes up for. Done on each run, so that weights stay 16-bit.
-template <class Dot>
-void winograd_filters(const char* panel, int64_t channels, int row, float* out) {
+// One row of G g G' for each 3x3 filter g. Done on each run, so that weights stay 16-bit.
+//     G = [1 0 0; 1 1 1; 1 -1 1; 1 2 4; 1 -2 4; 0 0 1], and for a side of 2 without the rows that hold a 4.
+// Winograd's own G has fractions, which `winograd_output` makes up for. Calls body(channel, v, column,
+// filters).
+template <class Dot, int kSide>
+ALWAYS_INLINE void for_transformed_filters(const char* panel, int64_t channels, int row, auto body) {
     const int64_t tap_bytes = channels * Dot::kLineBytes;
     const auto transform = [&](auto mix) __attribute__((always_inline)) {
         for (int64_t channel = 0; channel < channels; ++channel)
             for_tile<1>(TILE_BODY(, v) {
                 Vec mixed[3];
-                for (int x = 0; x < 3; ++x)
-                    mixed[x] = mix([&](int y) {
-                        return Vec(Dot::read(panel + (3 * y + x) * tap_bytes + channel * Dot::kLineBytes, v));
-                    });
+                const char* line = panel + channel * Dot::kLineBytes;
+                for_tile<3, 1>(TILE_BODY(x, ) {
+                    asm("" : "+r"(line));  // Or GCC keeps each tap's own address, on the stack.
+                    mixed[x] = mix([&](int y) { return Vec(Dot::read(line + 3 * y * tap_bytes, v)); });
+                    line += tap_bytes;
+                });
+                body(channel, v, 0, mixed[0]);
                 const Vec ends = mixed[0] + mixed[2];
-                const Vec results[4] = {mixed[0], ends + mixed[1], ends - mixed[1], mixed[2]};
-                for (int x = 0; x < 4; ++x)
-                    store(results[x], out + (x * channels + channel) * kPanelWidth + v * kLanes);
+                body(channel, v, 1, ends + mixed[1]);
+                body(channel, v, 2, ends - mixed[1]);
+                if constexpr (kSide == 4) {
+                    const Vec far = mixed[0] + 4.0f * mixed[2], twice = mixed[1] + mixed[1];
+                    body(channel, v, 3, far + twice);
+                    body(channel, v, 4, far - twice);
+                }
+                body(channel, v, kSide + 1, mixed[2]);
             });
     };
-    const float sign = row == 1 ? 1 : -1;
-    if (row == 0 || row == 3)
+    const float point = row == 3 ? 2 : -2;
+    if (row == 0 || row > kSide)
         transform([&](auto tap) { return tap(row ? 2 : 0); });
+    else if (row == 1)
+        transform([&](auto tap) { return tap(0) + tap(2) + tap(1); });
+    else if (row == 2)
+        transform([&](auto tap) { return tap(0) + tap(2) - tap(1); });
+    else if constexpr (kSide == 4)
+        transform([&](auto tap) { return tap(0) + 4.0f * tap(2) + point * tap(1); });
+}
+
+template <class Dot>
+void winograd_filters(int side, const char* panel, int64_t channels, int row, float* out, int64_t stride) {
+    const auto keep = [=](int64_t channel, int v, int column, Vec filters) __attribute__((always_inline)) {
+        store(filters, out + column * stride + channel * kPanelWidth + v * kLanes);
+    };
+    if (side == 2)
+        for_transformed_filters<Dot, 2>(panel, channels, row, keep);
     else
-        transform([&](auto tap) { return tap(0) + (tap(2) + sign * tap(1)); });
+        for_transformed_filters<Dot, 4>(panel, channels, row, keep);
+}
+
+// The filters go from the registers that transform them straight into the sums.
+template <class Dot>
+void winograd_tile(const WinogradTile& given) {
+    const WinogradTile tile = given;
+    Vec sums[kWinogradTilePatches][6] = {};
+    const float* inputs = nullptr;
+    for_transformed_filters<Dot, 4>(
+        tile.panel, tile.channels, tile.row,
+        [&](int64_t channel, int, int column, Vec filters) __attribute__((always_inline)) {
+            if (column == 0)
+                __builtin_prefetch(reinterpret_cast<const void*>(tile.ahead + channel * tile.pace), 0, 2);
+            inputs = column == 0 ? tile.inputs + channel : inputs + tile.input_plane;
+            asm("" : "+r"(inputs));
+            for_tile<kWinogradTilePatches, 1>(TILE_BODY(patch, ) {
+                Vec sum = sums[patch][column];
+                asm("vfmadd231ps %2%{1to16%}, %1, %0"
+                    : "+v"(sum)
+                    : "v"(filters), "m"(inputs[patch * tile.channels]));
+                sums[patch][column] = sum;
+            });
+        });
+    for_tile<kWinogradTilePatches, 6>(TILE_BODY(patch, column) {
+        store(sums[patch][column], tile.sums + column * tile.sums_plane + patch * kPanelWidth);
+    });
 }
 
 template <class Dot>
@@ -85,7 +136,7 @@ void read_column(const char* panel, int64_t depth, int column, float* out) {
 
 template <class Dot>
 constexpr ProductKernel widening(const char* format, DType weights) {
-    return with_word_tiles<Dot>({
+    ProductKernel kernel = with_word_tiles<Dot>({
         .format = format,
         .weights = weights,
         .panel_bytes = Dot::panel_bytes,
@@ -94,6 +145,12 @@ constexpr ProductKernel widening(const char* format, DType weights) {
         .read_column = read_column<Dot>,
         .winograd_filters = winograd_filters<Dot>,
     });
+    if constexpr (kLanes == 16) {
+        // Over eight rows, pointers to them pass through the vector units, which are the limit here.
+        kernel.tiles[1] = tiles<WordTiles<Dot>, 2, 4, 5, 6, 7, 8>();
+        kernel.winograd_tile = winograd_tile<Dot>;
+    }
+    return kernel;
 }
 
 }  // namespace
