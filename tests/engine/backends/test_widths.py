@@ -36,7 +36,7 @@ def test_a_small_cpu_and_a_long_run_never_try_fewer(threads, work_ms):
 
 
 @pytest.mark.parametrize("threads", [2, 3, 16])
-@pytest.mark.parametrize(("work_us", "is_alone"), [(40, True), (90, False)])
+@pytest.mark.parametrize(("work_us", "is_alone"), [(40, True), (90, False), (130, False)])
 def test_a_brief_run_takes_one_thread_if_a_second_does_not_pay(threads, work_us, is_alone):
     widths, chosen = _native.Widths(), []
     for _ in range(1000):

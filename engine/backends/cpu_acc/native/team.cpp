@@ -47,9 +47,10 @@ void Widths::learn(int threads, int64_t size, int width, double seconds) {
                              : search.halvings > 0;
     };
     if (search.runs == 0 && search.halvings == 0 && !(can_go(1) && seconds < kLongestSeconds)) return;
-    // Runs of one size can differ in length, as a Loop's do. A long one must not sit out the rest alone.
-    if (threads >> search.halvings == 1 && seconds > 4 * kBriefSeconds) {
-        search = {.halvings = search.halvings - 1, .direction = search.halvings > 1 ? -1 : 1};
+    // One thread is only for runs that stay brief on it. Those of one size can differ, as a Loop's do.
+    if (width == 1 && seconds > kBriefSeconds) {
+        const int halvings = search.next_halvings() - 1;
+        search = {halvings, halvings > 0 ? -1 : 1, halvings == search.halvings ? -kRunsOfRest : 0};
         return;
     }
     const int run = search.runs++;
