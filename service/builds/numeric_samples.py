@@ -30,9 +30,7 @@ def read_table(content: str, label: str, inputs: Sequence[TensorInfo]) -> list[F
     start = is_data.index(True)
     if _counts_its_columns(rows[start]):
         start += 1
-    elif stray := next(
-        (row for row in rows[:start] if 2 * sum(map(is_number, row.filled)) > len(row.filled)), None
-    ):
+    elif stray := next(filter(_is_mostly_values, rows[:start]), None):
         raise InvalidInput(f"line {stray.line} of {label} has fewer numbers than the rows below it.")
     header = (
         rows[start - 1] if start and len(rows[start - 1].filled) >= max(width - 1, min(width, 2)) else None
@@ -57,8 +55,13 @@ def read_table(content: str, label: str, inputs: Sequence[TensorInfo]) -> list[F
 
 
 def _counts_its_columns(row: Row) -> bool:
-    """pandas calls columns 0, 1, 2 and so on, if they have no names."""
-    return len(row.filled) > 2 and row.filled == [str(number) for number in range(len(row.filled))]
+    """pandas calls columns 0, 1, 2 and so on, if they have no names. A label or an id may stand beside them."""
+    names = [cell for cell in row.filled if plain_name(cell) not in _NOT_FEATURES]
+    return len(names) > 2 and names == [str(number) for number in range(len(names))]
+
+
+def _is_mostly_values(row: Row) -> bool:
+    return 2 * sum(map(is_number, row.filled)) > len(row.filled) and not _counts_its_columns(row)
 
 
 def _is_one_example(info: TensorInfo) -> bool:

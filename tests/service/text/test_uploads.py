@@ -188,6 +188,14 @@ def test_a_first_row_of_numbers_with_a_gap_is_not_taken_for_a_header():
         read_table(table.format(""), "it", inputs)
 
 
+@pytest.mark.parametrize(
+    "table", ["0,1,2,label\n5,6,7,cat", "0,1,2,target\n5,6,7,1", ",0,1,2\n9,5,6,7", ",0,1,2,y\n0,5,6,7,1"]
+)
+def test_numbered_columns_beside_a_label_are_a_header_and_no_sample(table):
+    [feed] = read_table(table, "it", [TensorInfo(name="x", dtype="float32", shape=["n", 3])])
+    assert feed["x"].tolist() == [[5, 6, 7]]
+
+
 def test_a_query_stays_with_its_text(tmp_path):
     (tmp_path / "a").write_text('{"query": "where?", "text": "here"}')
     assert read_texts(tmp_path / "a", Blob(name="a.jsonl", size=0, sha256=""), Reader("together")) == [
