@@ -3,7 +3,8 @@
     int4 -> int8 -> 16 bits, if those were asked for -> 16-bit weights with float32 data -> float32
 
 A rung is named by its dtype, but for `WIDE_DATA`. Weights that arrived quantized stay so on that rung, since a
-wider copy would be no more exact. A layer whose data the model rounds as well has no rungs.
+wider copy would be no more exact. A layer whose data the model rounds as well has no rungs,
+unless it was quantized anew. Its highest is then the form that it came in.
 """
 
 from collections.abc import Callable, Mapping
@@ -20,6 +21,7 @@ from engine.ir.precision import (
     came_quantized,
     in_float32,
     is_lowered,
+    model_rounds_rows,
     reading_weights_as,
     stored_format,
     weight_slot,
@@ -78,7 +80,7 @@ class Ladder:
     def record(
         self, name: str, rung: str, reason: str, cost: float | None = None, **more: Any
     ) -> RaisedLayer:
-        if rung == WIDE_DATA:
+        if (rung := self._reachable(name, rung)) == WIDE_DATA:
             form = self._with_wide_data[name]
             rung, more["weight_dtype"] = FLOAT32, form.reads[weight_slot(form)]
         sources = list(self.layers[name].sources)
@@ -90,7 +92,7 @@ class Ladder:
         def promoted(layer: Layer) -> Layer:
             if (rung := rungs.get(layer.name)) is None:
                 return layer
-            if rung == FLOAT32:
+            if (rung := self._reachable(layer.name, rung)) == FLOAT32:
                 form = in_float32(layer)
             elif rung == INT8:
                 form = reading_weights_as(replace(layer, encoded=()), INT8_BLOCKS)
@@ -99,6 +101,10 @@ class Ladder:
             return form.because(reasons[layer.name]) if layer.name in reasons else form
 
         return graph.map_layers(lambda layer, _: promoted(layer))
+
+    def _reachable(self, name: str, rung: str) -> str:
+        stops_short = rung == FLOAT32 and name in self.layers and model_rounds_rows(self.layers[name])
+        return WIDE_DATA if stops_short else rung
 
     def _size(self, layer: Layer) -> int:
         return self.lowered.all_constants[layer.inputs[weight_slot(layer)]].size
@@ -111,9 +117,13 @@ class Ladder:
         forms = {}
         for name, layer in self.layers.items():
             stored = stored_format(layer)
-            if stored and stored.name in INT8_WEIGHTS.adopts:
+            if stored and stored.name in INT8_WEIGHTS.adopts and not model_rounds_rows(layer):
                 stored = INT8_WEIGHTS
-            if stored and not stored.rounds_input and stored.name not in OWN_SCHEME:
+            if (
+                stored
+                and stored.name not in OWN_SCHEME
+                and (model_rounds_rows(layer) or not stored.rounds_input)
+            ):
                 forms[name] = reading_weights_as(in_float32(layer), stored)
         return forms
 

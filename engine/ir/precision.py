@@ -44,10 +44,15 @@ def stored_format(layer: Layer) -> QuantizedFormat | None:
     return form if form and form.kind == layer.kind else None
 
 
+def model_rounds_rows(layer: Layer) -> bool:
+    """Whether the model rounds its data as the hybrid kernel does, which a float32 product would leave out."""
+    return "asymmetric_inputs" in layer.metadata and stored_format(layer) is HYBRID_INT8
+
+
 def came_quantized(layer: Layer) -> bool:
     """Whether it multiplies the model's own integers by data that the model rounds. No other form is truer."""
-    rounds_rows = "asymmetric_inputs" in layer.metadata and stored_format(layer) is HYBRID_INT8
-    return layer.weight_format in OWN_SCHEME or (rounds_rows and quantized_format(layer) is HYBRID_INT8)
+    is_hybrid = quantized_format(layer) is HYBRID_INT8
+    return layer.weight_format in OWN_SCHEME or (is_hybrid and model_rounds_rows(layer))
 
 
 def narrow_formats(layer: Layer) -> list[WeightFormat]:

@@ -89,8 +89,10 @@ def test_dynamic_range_fully_connected_keeps_the_files_integers_and_scales(scale
         {"reduce_fp32_to_fp16": True},
         {"reduce_fp32_to_bf16": True, "scope": "network"},
         {"max_error": 1e-4},
+        {"reduce_fp32_to_int4": True, "max_error": 1e-4},
+        {"reduce_fp32_to_int4": True, "reduce_fp32_to_fp16": True, "max_error": 1e-4, "backends": ["CpuAcc"]},
     ],
-    ids=["nothing", "fp16", "bf16", "a tight budget"],
+    ids=["nothing", "fp16", "bf16", "a tight budget", "int4 that is undone", "and fp16"],
 )
 def test_dynamic_range_layers_stay_as_they_came_and_are_measured_against_the_files_answer(asked, asymmetric):
     model = Model()
@@ -114,6 +116,14 @@ def test_dynamic_range_layers_stay_as_they_came_and_are_measured_against_the_fil
     feed = network.example_inputs()
     for name, expected in LiteRT(data, REFERENCE).run(feed).items():
         assert relative_error(network.run(feed)[name], expected) < 1e-5
+
+
+def test_a_dynamic_range_layer_that_int8_changes_too_much_goes_back_to_the_files_rounding():
+    data = bytes(hybrid_fully_connected(int8(9, 37), 0.01, keepNumDims=True))
+    network = optimize(data, Options(reduce_fp32_to_int8=True, max_error=1e-4, backends=["CpuAcc"]))
+    assert "hybrid" in network.layers[0].kernel
+    assert [(layer.dtype, layer.weight_dtype) for layer in network.accuracy.raised] == [("float32", "int8")]
+    assert network.accuracy.relative_error < 1e-6
 
 
 @pytest.mark.parametrize("scale", [0.01, scales(9)], ids=["per tensor", "per channel"])
