@@ -23,9 +23,11 @@ ALWAYS_INLINE Rows rows_from(const Rows& rows, int64_t first) {
 // A head's rows lie too far apart for the CPU to foresee, and were often written by another core.
 ALWAYS_INLINE void prefetch_rows(const Rows& from, int64_t first, int64_t end, int64_t length) {
     const int64_t size = from.dtype == DType::Float32 ? 4 : 2;
-    for (int64_t row = first; row < end; ++row)
-        for (int64_t byte = 0; byte < length * size; byte += 64)
-            __builtin_prefetch(static_cast<const char*>(from.data) + row * from.stride * size + byte);
+    const char* const rows = static_cast<const char*>(from.data);
+    for (int64_t byte = 0; byte < length * size; byte += 64)
+#pragma GCC unroll 4
+        for (int64_t row = first; row < end; ++row)
+            __builtin_prefetch(rows + row * from.stride * size + byte);
 }
 
 ALWAYS_INLINE void prefetch_head(const Head& head, int64_t seen_keys) {
