@@ -7,7 +7,5 @@ Such a build is never refused for a later rule. `Description.outdated` says wher
 
 FIRST_EDITION = 1
 """Release 0.1."""
-INT16_ATTENTION_EDITION = 3
-"""From this one on, `reduce_fp32_to_int8` also lowers Attention."""
-EDITION = 3
+EDITION = 2
 """What new networks get."""

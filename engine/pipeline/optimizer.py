@@ -19,7 +19,7 @@ from engine.backends import backend_class, check_backends
 from engine.batching import find_obstacle, is_predictable, prove_batching
 from engine.control import ModelLimits, Run
 from engine.description import Description, RaisedLayer
-from engine.editions import EDITION, FIRST_EDITION, INT16_ATTENTION_EDITION
+from engine.editions import EDITION, FIRST_EDITION
 from engine.encoding.folder import Folder
 from engine.errors import InvalidModel, InvalidOptions
 from engine.importers import import_model
@@ -69,7 +69,7 @@ def optimize(
     options, threads = Options.model_validate(options or {}), threads or default_threads()
     report = progress or (lambda stage, fraction: None)
     lowering, placement = options.lowering, options.placement
-    if edition < INT16_ATTENTION_EDITION:
+    if edition == FIRST_EDITION:
         lowering = replace(lowering, attention="")
     check_backends(placement)
 

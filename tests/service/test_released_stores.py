@@ -88,18 +88,3 @@ def test_networks_answer_as_they_did_and_a_new_upload_follows_todays_rules(launc
         again = server.client.optimize(KEPT_STORE.parents[2] / "faults/saved-dimensions")
         assert (stored.text.size, again.text.size) == (32, 8)
     assert again.cached and again.network_id != stored.network_id
-
-
-def test_an_upload_finds_the_second_id_that_an_earlier_edition_gave_it(launch, tmp_path):
-    store = shutil.copytree(KEPT_STORE.with_name("0.1-texts"), tmp_path / "old/store")
-    registry = Registry(Store(FolderObjects(store)))
-    registry.refresh()
-    first = registry.resolve("whole").record
-    second_id = network_id(first.files, first.options, 2)
-    upload = first.upload.replace(first.network_id, second_id)
-    shutil.copytree(store / "uploads" / first.upload, store / "uploads" / upload)
-    registry.add(first.model_copy(update={"network_id": second_id, "upload": upload, "edition": 2}))
-    again = launch(data_dir=tmp_path / "old").client.optimize(
-        KEPT_STORE.parents[2] / "faults/saved-dimensions"
-    )
-    assert (again.network_id, again.text.size) == (second_id, 8)

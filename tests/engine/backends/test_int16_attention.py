@@ -199,7 +199,6 @@ def test_the_guard_raises_it_where_scores_need_more_digits():
         (INT8 | {"keep_fp32": ["Softmax"]}, engine.EDITION),
         ({"hybrid_int8": True}, engine.EDITION),
         (INT8, engine.FIRST_EDITION),
-        (INT8, 2),
     ],
 )
 def test_it_stays_in_float32_unless_a_new_network_asks(options, edition):
