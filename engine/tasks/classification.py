@@ -111,12 +111,19 @@ def _finish(request: ClassifyRequest, answers: Answers) -> dict[str, Any]:
     for index, (ranked, shown) in enumerate(
         zip(logits, logits if request.raw_scores else scores, strict=True)
     ):
-        order = np.argsort(-ranked, kind="stable")[: request.top_k].tolist()
+        order = _highest(ranked, request.top_k or 1)
         kept = order if request.top_k else range(len(labels))
         data.append(
             {"index": index, "label": labels[order[0]], "scores": {labels[at]: shown[at] for at in kept}}
         )
     return {"data": data}
+
+
+def _highest(values: Array, count: int) -> list[int]:
+    """Their positions, with the earlier of two equals first and any NaN last."""
+    negated, count = -values, min(count, len(values))
+    near = np.flatnonzero(~(negated > np.partition(negated, count - 1)[count - 1]))
+    return list(near[np.argsort(negated[near], kind="stable")[:count]].tolist())
 
 
 def _zero_shot(request: ClassifyRequest, answers: Answers) -> tuple[Array, Array]:

@@ -12,7 +12,7 @@ from engine.tasks.base import CuttingRequest, Limits, Reading
 from engine.text.model import TextModel
 from engine.text.reading import Text, is_one_step
 
-_STEP_SECONDS = 0.01
+_STEP_SECONDS = 0.025
 
 
 def read_input(
@@ -32,13 +32,17 @@ def read_input(
     images = texts_in(given, Limits(max_texts=limits.max_images), kind="image")
 
     def steps() -> Iterator[list[Picture]]:
-        step, due = [], 0.0  # The first image comes alone, so that its run can start.
+        # Steps start small, so that the runs can start, and grow, since each costs a trip to the event loop.
+        step: list[Picture] = []
         for index, text in enumerate(images):
+            if not step:
+                due = time.thread_time() + _STEP_SECONDS
             label = f"image {index}"
             step.append(encoder.read(from_base64(str(text), label), label, index, limits.max_image_pixels))
-            if time.monotonic() >= due or index == len(images) - 1:
+            earlier = index + 1 - len(step)
+            if len(step) >= 2 * earlier or time.thread_time() >= due or index == len(images) - 1:
                 yield step
-                step, due = [], time.monotonic() + _STEP_SECONDS
+                step = []
 
     return Reading(steps(), is_brief=False, outputs=outputs, count=len(images))
 

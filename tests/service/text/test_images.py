@@ -105,6 +105,13 @@ def test_every_kind_of_file_gives_the_answer_of_its_picture(server, seeing):
     assert "made-up scenes" in seeing.warnings[0]
 
 
+@pytest.mark.parametrize("top_k", [1, 3, 9])
+def test_the_top_scores_come_highest_first(server, seeing, top_k):
+    [item] = server.client.classify("seeing", [FILES["png"][0]], top_k=top_k).data
+    expected = [LABELS[at] for at in np.argsort(-logits_of(PHOTO))[:top_k]]
+    assert (item.label, list(item.scores)) == (expected[0], expected)
+
+
 def test_tensors_and_the_export_are_still_the_models_own(server, seeing, tmp_path):
     feed = pixel_values(PHOTO)
     assert_allclose(server.client.infer("seeing", feed).outputs["logits"][0], logits_of(PHOTO), atol=1e-4)
