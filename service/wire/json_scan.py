@@ -110,14 +110,20 @@ def lists_of_object(text: bytes) -> Iterator[tuple[slice, Any]]:
 
 
 def _without_strings(text: bytes) -> Iterator[tuple[int, bytes]]:
-    """Slices of the text and their offsets, with a quote in place of every byte of a string."""
+    """Slices of the text and their offsets, with a quote in place of every byte of a string.
+
+    A slice that lies within a string is left out.
+    """
     in_string = escaped = False
     for part in slices(0, len(text), _SLICE_BYTES):
         piece = b"_" + text[part][1:] if escaped else text[part]
         if b"\\" in piece:
             piece = piece.replace(b"\\\\", b"__").replace(b'\\"', b"__")
         escaped = piece.endswith(b"\\")
-        parts = piece.split(b'"', _FEW_QUOTES) if b'"' in piece else [piece]
+        has_quote = b'"' in piece
+        if in_string and not has_quote:
+            continue
+        parts = piece.split(b'"', _FEW_QUOTES) if has_quote else [piece]
         if len(parts) > _FEW_QUOTES:
             codes = np.frombuffer(piece, np.uint8)
             inside = np.logical_xor.accumulate(codes == ord('"')) ^ in_string
