@@ -40,10 +40,11 @@ Embed = Callable[[Sequence[str]], Any]
 OURS = "Narrowcast"
 BATCH_SIZES = {"sentences": (4, 8, 16, 32, 64), "paragraphs": (1, 2, 4, 8, 16)}
 CONNECTIONS, SINGLE_CLIENTS = 2, 32
+MOST_TOKENS = 512
 QUERY = "how do I get a refund"
 TOKENIZER = Tokenizer.from_file(hf_hub_download(zoo.MINILM, "tokenizer.json"))
 TOKENIZER.no_padding()
-TOKENIZER.enable_truncation(512)
+TOKENIZER.enable_truncation(MOST_TOKENS)
 
 
 def workloads() -> dict[str, list[str]]:
@@ -190,7 +191,12 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch, rig.narrowcast(Path(scratch), threads) as server:
         (samples := Path(scratch) / "samples.txt").write_text("\n".join(real_inputs.news_leads()), "utf-8")
         with Client(server.url) as client:
-            options = {"reduce_fp32_to_int8": True, "pooling": "mean"}
+            options = {
+                "reduce_fp32_to_int8": True,
+                "pooling": "mean",
+                "max_tokens": MOST_TOKENS,
+                "truncate": True,
+            }
             client.optimize(f"hf://{zoo.MINILM}", options, samples=samples, name="minilm")
         with httpx.Client(base_url=server.url, timeout=60) as http:
             for kind, its in texts.items():
