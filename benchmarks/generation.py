@@ -16,7 +16,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import httpx
+import httpx2
 import numpy as np
 import real_inputs
 from huggingface_hub import snapshot_download
@@ -40,7 +40,7 @@ _PAUSE = 0.05  # For one rival's threads to stop spinning.
 class Ours:
     def __init__(self, url: str, model: str) -> None:
         self._http, self._model, self._keys = (
-            httpx.Client(base_url=url, timeout=120),
+            httpx2.Client(base_url=url, timeout=120),
             model,
             itertools.count(),
         )

@@ -18,7 +18,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import httpx
+import httpx2
 import int8
 import numpy as np
 import orjson
@@ -62,7 +62,7 @@ def in_process(runners: Sequence[Runner], files: Sequence[bytes]) -> list[int]:
     return labels
 
 
-def over_http(http: httpx.Client, names: list[str], files: Sequence[bytes]) -> list[int]:
+def over_http(http: httpx2.Client, names: list[str], files: Sequence[bytes]) -> list[int]:
     def ask(first: int) -> list[int]:
         images = [base64.b64encode(file).decode() for file in files[first : first + PER_REQUEST]]
         body = orjson.dumps({"modality": "image", "input": images, "top_k": 1})
@@ -106,7 +106,7 @@ def main() -> None:
         tempfile.TemporaryDirectory() as folder,
         rig.narrowcast(Path(folder), arguments.threads) as server,
         Client(server.url) as client,
-        httpx.Client(base_url=server.url, timeout=120) as http,
+        httpx2.Client(base_url=server.url, timeout=120) as http,
     ):
         (samples := Path(folder) / "samples").mkdir()
         for index, file in enumerate(jpegs(real_inputs.SAMPLE_PHOTOGRAPHS)):

@@ -18,7 +18,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-import httpx
+import httpx2
 import int8
 import numpy as np
 import orjson
@@ -77,13 +77,13 @@ def in_process(runners: Sequence[Runner], batch_size: int, texts: Sequence[str])
     return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
 
 
-def over_http(http: httpx.Client, texts: Sequence[str]) -> Any:
+def over_http(http: httpx2.Client, texts: Sequence[str]) -> Any:
     body = {"model": "minilm", "input": texts, "encoding_format": "base64"}
     reply = orjson.loads(http.post("/v1/embeddings", content=orjson.dumps(body)).raise_for_status().content)
     return np.array([np.frombuffer(base64.b64decode(item["embedding"]), "<f4") for item in reply["data"]])
 
 
-def in_bulk(http: httpx.Client, per_request: int, texts: Sequence[str]) -> Any:
+def in_bulk(http: httpx2.Client, per_request: int, texts: Sequence[str]) -> Any:
     requests = [texts[first : first + per_request] for first in range(0, len(texts), per_request)]
     with ThreadPoolExecutor(CONNECTIONS) as pool:
         return np.concatenate(list(pool.map(partial(over_http, http), requests)))
@@ -140,7 +140,7 @@ def best_of_each_peer(
     return best
 
 
-def query_ms(http: httpx.Client, seconds: float) -> str:
+def query_ms(http: httpx2.Client, seconds: float) -> str:
     times, end, random = [], time.perf_counter() + seconds, np.random.default_rng(0)
     while (started := time.perf_counter()) < end:
         over_http(http, [QUERY])
@@ -149,7 +149,7 @@ def query_ms(http: httpx.Client, seconds: float) -> str:
     return f"median {np.median(times):.1f} ms, 99th percentile {np.percentile(times, 99):.1f} ms, of {len(times)}"
 
 
-def query_ms_beside(http: httpx.Client, bulk: Sequence[str], seconds: float) -> str:
+def query_ms_beside(http: httpx2.Client, bulk: Sequence[str], seconds: float) -> str:
     done = threading.Event()
 
     def keep_busy() -> None:
@@ -198,7 +198,7 @@ def main() -> None:
                 "truncate": True,
             }
             client.optimize(f"hf://{zoo.MINILM}", options, samples=samples, name="minilm")
-        with httpx.Client(base_url=server.url, timeout=60) as http:
+        with httpx2.Client(base_url=server.url, timeout=60) as http:
             for kind, its in texts.items():
                 rivals = {
                     OURS: partial(in_bulk, http, len(its) // 4),

@@ -9,7 +9,7 @@ import sys
 import time
 from pathlib import Path
 
-import httpx
+import httpx2
 import pytest
 
 ROOT = Path(__file__).parent.parent
@@ -23,9 +23,9 @@ def wait_until_ready(server, port):
     deadline = time.monotonic() + 600  # A first start compiles.
     while server.poll() is None and time.monotonic() < deadline:
         try:
-            if httpx.get(f"http://127.0.0.1:{port}/health/ready").is_success:
+            if httpx2.get(f"http://127.0.0.1:{port}/health/ready").is_success:
                 return
-        except httpx.TransportError:
+        except httpx2.TransportError:
             pass
         time.sleep(0.1)
     pytest.fail("the server did not start")

@@ -10,7 +10,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import httpx
+import httpx2
 import rig
 
 import engine
@@ -38,7 +38,7 @@ def main() -> None:
         capacity = rig.wrk(url, body, 16, 5, folder).served_per_second
         print(f"capacity: {capacity:,.0f} a second, in {server.process.memory_info().rss >> 20} MiB")
         memory, probes = [], []
-        with ThreadPoolExecutor(1) as pool, httpx.Client(base_url=server.url, timeout=30) as prober:
+        with ThreadPoolExecutor(1) as pool, httpx2.Client(base_url=server.url, timeout=30) as prober:
             flood = pool.submit(rig.wrk, url, body, arguments.connections, arguments.seconds, folder)
             while not flood.done():
                 probes.append(prober.get("/health/live").raise_for_status().elapsed.total_seconds() * 1000)

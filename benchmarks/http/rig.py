@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-import httpx
+import httpx2
 import numpy as np
 import onnx
 import orjson
@@ -128,8 +128,8 @@ def mlserver(
 
 
 def embed(url: str, connections: int, per_request: int, texts: Sequence[str]) -> np.ndarray:
-    """The vectors of a server's one embedder. Its client is bare, since httpx costs more than a query does."""
-    server, firsts = httpx.URL(url), iter(range(0, len(texts), per_request))
+    """The vectors of a server's one embedder. Its client is bare, since httpx2 costs more than a query does."""
+    server, firsts = httpx2.URL(url), iter(range(0, len(texts), per_request))
     head = b"POST /v1/embeddings HTTP/1.1\r\nhost: localhost\r\ncontent-length: %d\r\n\r\n"
     vectors = [b""] * len(texts)
 
@@ -195,8 +195,8 @@ def _serving(
 
 def _wait_for(url: str) -> None:
     for _ in range(300):
-        with suppress(httpx.TransportError):
-            if httpx.get(url).is_success:
+        with suppress(httpx2.TransportError):
+            if httpx2.get(url).is_success:
                 return
         time.sleep(0.2)
     raise TimeoutError(f"{url} never answered")

@@ -14,7 +14,7 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-import httpx
+import httpx2
 import numpy as np
 import rig
 
@@ -27,7 +27,7 @@ BF16 = {"reduce_fp32_to_bf16": True}
 def check_agreement(contestants: dict[str, tuple[str, str]]) -> None:
     answers = []
     for url, body in contestants.values():
-        outputs = httpx.post(url, content=body, headers={"content-type": "application/json"}).json()[
+        outputs = httpx2.post(url, content=body, headers={"content-type": "application/json"}).json()[
             "outputs"
         ]
         first = next(iter(outputs.values())) if isinstance(outputs, dict) else outputs[0]
@@ -47,7 +47,7 @@ def race(
             assert not load.refused_per_second, f"{name} refused requests"
             rates[name].append(load.served_per_second)
             # Its queue must be empty before the next server is timed.
-            httpx.post(url, content=body, headers={"content-type": "application/json"})
+            httpx2.post(url, content=body, headers={"content-type": "application/json"})
     return {name: statistics.median(measured) for name, measured in rates.items()}
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 from urllib.parse import quote
 
-import httpx
+import httpx2
 import numpy as np
 import orjson
 from numpy.typing import NDArray
@@ -86,10 +86,10 @@ class Client(TaskRoutes):
         key = (key or "").strip()
         if not key.isprintable():  # Or the error about the header would quote the key.
             raise ValueError("the key holds a control character.")
-        self._http = httpx.Client(
+        self._http = httpx2.Client(
             base_url=_base_url(url),
             headers={b"authorization": f"Bearer {key}".encode()} if key else None,
-            timeout=httpx.Timeout(timeout, connect=timeout or 10),
+            timeout=httpx2.Timeout(timeout, connect=timeout or 10),
         )
 
     def __enter__(self) -> Self:
@@ -260,7 +260,7 @@ class Client(TaskRoutes):
         data: ExternalData,
         samples: Sequence[Sample] | Sample,
         progress: Progress | None,
-    ) -> httpx.Response:
+    ) -> httpx2.Response:
         if model is None and texts["source"] is None:
             raise ValueError("give a model to upload, or a source to build from.")
         with ExitStack() as opened:
@@ -330,10 +330,10 @@ class Client(TaskRoutes):
             return f"the job finished before it could be stopped, and made network {job.network.network_id}."
         return job.error or f"job {job_id} was asked to stop, and has not yet."
 
-    def _call(self, method: str, path: str, **arguments: Any) -> httpx.Response:
+    def _call(self, method: str, path: str, **arguments: Any) -> httpx2.Response:
         return self._send(self._http.build_request(method, path, **arguments))
 
-    def _send(self, request: httpx.Request) -> httpx.Response:
+    def _send(self, request: httpx2.Request) -> httpx2.Response:
         with self._reaching():
             reply = self._http.send(request)
         _raise_for_error(reply)
@@ -343,12 +343,12 @@ class Client(TaskRoutes):
     def _reaching(self) -> Iterator[None]:
         try:
             yield
-        except httpx.TransportError as error:
+        except httpx2.TransportError as error:
             why = str(error) or type(error).__name__
             raise Unreachable(f"no reply from {_shown(self._http.base_url)}: {why}", "unreachable") from error
 
 
-def _raise_for_error(reply: httpx.Response) -> None:
+def _raise_for_error(reply: httpx2.Response) -> None:
     if reply.is_success:
         return
     try:
@@ -361,7 +361,7 @@ def _raise_for_error(reply: httpx.Response) -> None:
     raise ClientError(message, code, reply.status_code, _retry_after(reply))
 
 
-def _unexpected(reply: httpx.Response) -> ClientError:
+def _unexpected(reply: httpx2.Response) -> ClientError:
     status = f"{reply.status_code} {reply.reason_phrase}"
     message = (
         f"{_shown(reply.url)} answered {status}, but not as a Narrowcast server does. Check the address."
@@ -369,24 +369,24 @@ def _unexpected(reply: httpx.Response) -> ClientError:
     return ClientError(message, "unexpected_reply", reply.status_code, _retry_after(reply))
 
 
-def _retry_after(reply: httpx.Response) -> float | None:
+def _retry_after(reply: httpx2.Response) -> float | None:
     seconds = reply.headers.get("retry-after", "")
     return float(seconds) if seconds.isdecimal() else None
 
 
-def _shown(url: httpx.URL) -> httpx.URL:
+def _shown(url: httpx2.URL) -> httpx2.URL:
     return url.copy_with(userinfo=b"")
 
 
-def _base_url(url: str) -> httpx.URL:
-    with suppress(httpx.InvalidURL):
-        parsed = httpx.URL(url if "://" in url else f"http://{url}")
+def _base_url(url: str) -> httpx2.URL:
+    with suppress(httpx2.InvalidURL):
+        parsed = httpx2.URL(url if "://" in url else f"http://{url}")
         if parsed.scheme in ("http", "https") and parsed.host and 0 <= (parsed.port or 0) < 2**16:
             return parsed
     raise ValueError(f'"{url}" is not a server\'s address, such as http://127.0.0.1:8000.')
 
 
-def _parse(document: type[_Document], reply: httpx.Response) -> _Document:
+def _parse(document: type[_Document], reply: httpx2.Response) -> _Document:
     try:
         return document.model_validate_json(reply.content)
     except ValidationError as error:

@@ -8,7 +8,7 @@ from os import PathLike
 from pathlib import Path
 from typing import IO, Any
 
-import httpx
+import httpx2
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
@@ -64,9 +64,9 @@ def _is_litter(name: str) -> bool:
     return name.startswith((".", "~$", "readme.")) or name in ("__macosx", "thumbs.db", "desktop.ini")
 
 
-class ReportingStream(httpx.SyncByteStream):
-    def __init__(self, request: httpx.Request, progress: Progress) -> None:
-        assert isinstance(request.stream, httpx.SyncByteStream)
+class ReportingStream(httpx2.SyncByteStream):
+    def __init__(self, request: httpx2.Request, progress: Progress) -> None:
+        assert isinstance(request.stream, httpx2.SyncByteStream)
         self._stream = request.stream
         self._total = max(int(request.headers.get("content-length", 0)), 1)
         self._progress = progress

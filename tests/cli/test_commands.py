@@ -34,7 +34,7 @@ print(*sys.modules, file=sys.stderr)
         [sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True, check=True
     )
     assert all(f"Usage: narrowcast {command}" in done.stdout for command in COMMANDS)
-    heavy = {"engine.exports", "numpy", "httpx", "fastapi", "onnx", "onnxruntime", "rich"}
+    heavy = {"engine.exports", "numpy", "httpx2", "fastapi", "onnx", "onnxruntime", "rich"}
     assert heavy.isdisjoint(done.stderr.split())
 
 

@@ -12,7 +12,7 @@ from contextlib import suppress
 from http.client import HTTPResponse
 from pathlib import Path
 
-import httpx
+import httpx2
 import numpy as np
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
@@ -47,7 +47,7 @@ class Server:
         self.url = announcement.split()[-1]
         self.port = int(self.url.rpartition(":")[2])
         headers = {"authorization": f"Bearer {key}"} if key else None
-        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=60, verify=False)
+        self.http = httpx2.Client(base_url=self.url, headers=headers, timeout=60, verify=False)
         self.client = Client(self.url, key, timeout=60)
 
     def stop(self):
@@ -131,7 +131,7 @@ def read_reply(connection):
     reply = HTTPResponse(connection)
     with reply:
         reply.begin()
-        return httpx.Response(reply.status, headers=reply.getheaders(), content=reply.read())
+        return httpx2.Response(reply.status, headers=reply.getheaders(), content=reply.read())
 
 
 def assert_error(reply, status, code, *mentions):

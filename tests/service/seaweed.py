@@ -3,12 +3,13 @@
 import os
 import random
 import secrets
+import signal
 import socket
 import subprocess
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-import httpx
+import httpx2
 import yaml
 
 from tests.service.harness import ROOT, wait_for
@@ -33,8 +34,8 @@ def free_ports(count):
 
 def answers(url):
     try:
-        return httpx.get(url, verify=False, trust_env=False).is_success
-    except httpx.TransportError:
+        return httpx2.get(url, verify=False, trust_env=False).is_success
+    except httpx2.TransportError:
         return False
 
 
@@ -73,6 +74,16 @@ class Seaweed:
         except BaseException:
             self.stop()
             raise
+
+    @contextmanager
+    def frozen(self):
+        self.process.send_signal(signal.SIGSTOP)
+        try:
+            # On a busy machine its other threads go on answering for some milliseconds after the signal.
+            os.waitpid(self.process.pid, os.WUNTRACED)
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
 
     def stop(self):
         self.process.kill()

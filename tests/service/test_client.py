@@ -1,7 +1,8 @@
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-import httpx
+import httpx2
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -16,6 +17,14 @@ def test_arrays_of_every_dtype_come_back_as_they_went(server):
     outputs = server.client.infer("echo", feed).outputs
     for name, sent in (feed | {"f32": np.float32([np.nan, 1])}).items():
         assert_array_equal(outputs[f"{name}_out"], sent, strict=True)
+
+
+def test_threads_that_share_a_client_each_get_their_own_answers(server):
+    def echo(number):
+        return server.client.infer("echo", models.echo_feed() | {"f64": [number]}).outputs["f64_out"].item()
+
+    with ThreadPoolExecutor(48) as pool:  # More than the connections that the client keeps open.
+        assert list(pool.map(echo, range(500))) == list(range(500))
 
 
 def test_a_plain_list_keeps_nan_and_infinity(server):
@@ -76,8 +85,8 @@ def test_samples_come_back_as_they_were_uploaded(server):
 
 @pytest.mark.parametrize("status", [200, 502])
 def test_something_that_is_not_narrowcast_is_an_error_without_the_password(monkeypatch, status):
-    page = httpx.MockTransport(lambda request: httpx.Response(status, html="<h1>Welcome</h1>"))
-    monkeypatch.setattr(httpx, "Client", partial(httpx.Client, transport=page))
+    page = httpx2.MockTransport(lambda request: httpx2.Response(status, html="<h1>Welcome</h1>"))
+    monkeypatch.setattr(httpx2, "Client", partial(httpx2.Client, transport=page))
     with Client("http://user:secret@127.0.0.1:1") as client:
         for call in (
             client.health,

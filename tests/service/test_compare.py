@@ -1,6 +1,6 @@
 import json
 
-import httpx
+import httpx2
 import numpy as np
 import pytest
 
@@ -190,7 +190,7 @@ def test_cancelling_spares_a_build_that_another_request_waits_for(launch):
 def test_a_comparison_leaves_nothing_when_its_client_or_its_server_dies(launch):
     server = launch()
     before = kept(server)
-    form = httpx.Request(
+    form = httpx2.Request(
         "POST", server.url, files={"model": TWO_LAYERS}, data={"seconds": "100", "name": "x"}
     )
     body = form.read()

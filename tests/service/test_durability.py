@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from subprocess import PIPE
 
-import httpx
+import httpx2
 import psutil
 import pytest
 from numpy.testing import assert_allclose
@@ -230,7 +230,7 @@ class Churn:
         self.phase = None
 
     def run(self, server):
-        with suppress(httpx.TransportError):
+        with suppress(httpx2.TransportError):
             while True:
                 self.seed += 1
                 name = f"n{self.seed}"

@@ -3,7 +3,7 @@ import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
+import httpx2
 import pytest
 
 from tests.service import models
@@ -174,7 +174,7 @@ def test_sigterm_finishes_requests_and_jobs_while_probes_stay_up(launch):
         wait_for(lambda: server.client.health().requests.in_progress == 2)
         assert_error(server.infer("dense", X), 503, "overloaded", "--max-requests")
         server.process.send_signal(signal.SIGTERM)
-        wait_for(lambda: httpx.get(f"{server.url}/health/ready").status_code == 503)
+        wait_for(lambda: httpx2.get(f"{server.url}/health/ready").status_code == 503)
         wait_for(server.refuses_connections)
         for connection in (first, second):
             connection.sendall(body)

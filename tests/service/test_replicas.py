@@ -3,7 +3,6 @@
 import asyncio
 import json
 import shutil
-import signal
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +10,7 @@ from contextlib import contextmanager, suppress
 from datetime import timedelta
 from itertools import count
 
-import httpx
+import httpx2
 import psutil
 import pytest
 from numpy.testing import assert_allclose
@@ -221,17 +220,13 @@ def test_a_replica_killed_in_a_build_loses_only_that_build(fleet, a, objects, mo
 def test_a_store_that_hangs_holds_up_no_inference(a, seaweed):
     _, seed = upload(a, name="steady")
     rows = models.ROW * 20_000  # So large that it is decoded in a thread.
-    with ThreadPoolExecutor(40) as pool:
-        seaweed.process.send_signal(signal.SIGSTOP)
-        try:
-            stuck = [pool.submit(a.infer, f"unknown-{index}", X) for index in range(40)]
-            eventually(lambda: a.client.health().requests.in_progress == 40)
-            assert output(a.infer("steady", {"x": rows})).shape == (len(rows), 3)
-            assert not any(request.done() for request in stuck)
-            for request in stuck:
-                assert_error(request.result(), 503, "store_unavailable")
-        finally:
-            seaweed.process.send_signal(signal.SIGCONT)
+    with ThreadPoolExecutor(40) as pool, seaweed.frozen():
+        stuck = [pool.submit(a.infer, f"unknown-{index}", X) for index in range(40)]
+        eventually(lambda: a.client.health().requests.in_progress == 40)
+        assert output(a.infer("steady", {"x": rows})).shape == (len(rows), 3)
+        assert not any(request.done() for request in stuck)
+        for request in stuck:
+            assert_error(request.result(), 503, "store_unavailable")
     eventually(lambda: a.infer("unknown", X).status_code == 404 and a.metric("store_up"))
     assert_serves(a, "steady", seed)
     assert a.optimize(models.dense(next(seeds)), name="steady").json()["version"] == 2
@@ -251,7 +246,7 @@ def test_a_rolling_restart_behind_the_proxy_fails_no_request(fleet, a, tmp_path)
         parts = (
             {"json": {"network": "live", "inputs": X}} if path == "/infer" else {"files": {"model": model}}
         )
-        with httpx.Client(base_url=url, timeout=60, verify=False) as client:
+        with httpx2.Client(base_url=url, timeout=60, verify=False) as client:
             while not done.wait(0.002 if path == "/infer" else 0.05):
                 reply = client.post(path, **parts)
                 outcomes[path, reply.is_success or reply.text] += 1
@@ -274,7 +269,7 @@ def test_a_rolling_restart_behind_the_proxy_fails_no_request(fleet, a, tmp_path)
             client.result()
         for replica in replicas:
             replica.stop()
-        assert_error(httpx.get(f"{url}/networks"), 503, "overloaded")
+        assert_error(httpx2.get(f"{url}/networks"), 503, "overloaded")
     assert set(outcomes) == {("/infer", True), ("/optimize", True)}, outcomes
 
 
