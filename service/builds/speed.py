@@ -70,6 +70,7 @@ def note_of(timing: Timing, baseline: Timing | None) -> SpeedNote:
     factor = _CLEARLY_SLOWER if len(timing.rounds_ms) > _FEW_ROUNDS else _CLEARLY_SLOWER_IN_FEW_ROUNDS
     if (
         baseline
+        and not timing.machine_was_busy
         and timing.is_slower_than(baseline, factor)
         and timing.latency_ms - baseline.latency_ms > _LEAST_LOSS_MS
     ):

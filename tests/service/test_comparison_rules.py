@@ -1,3 +1,4 @@
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -108,6 +109,7 @@ def test_a_source_lends_its_pins_but_not_its_precision_or_its_limit():
         (timing(11.5, NOISY), timing(10), False),
         (timing(0.02), timing(0.01), False),
         (timing(12), None, False),
+        (replace(timing(12), machine_was_busy=True), timing(10), False),
     ],
 )
 def test_a_build_says_when_it_is_clearly_slower_than_the_model_as_it_came(own, baseline, warns):

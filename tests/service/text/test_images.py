@@ -168,7 +168,9 @@ def test_a_folder_of_photographs_calibrates_an_embedder(server, tmp_path):
         PHOTO.rotate(17 * index).save(photos / f"{index}.JPG")
     folder = folder_of(tmp_path / "model", classifier("image_embeds"))
     network = server.client.optimize(folder, {"reduce_fp32_to_int8": True}, samples=photos.parent)
-    assert (network.accuracy.samples, network.summary.precision, network.warnings) == ("uploaded", "int8", [])
+    assert (network.accuracy.samples, network.summary.precision) == ("uploaded", "int8")
+    # A warning about speed follows the clock.
+    assert [text for text in network.warnings if "slower than" not in text] == []
     body = {
         "model": network.network_id,
         "input_type": "image",
